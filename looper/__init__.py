@@ -1,0 +1,52 @@
+"""A polling worker for the table your application already has."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from looper.backoff import Backoff as Backoff
+    from looper.errors import ClaimLost as ClaimLost
+    from looper.errors import ConfigError as ConfigError
+    from looper.errors import GiveUp as GiveUp
+    from looper.errors import LooperError as LooperError
+    from looper.errors import Postpone as Postpone
+    from looper.loop import AGAIN as AGAIN
+    from looper.loop import Looper as Looper
+    from looper.loop import run_all as run_all
+    from looper.outbox.claim import Claim as Claim
+    from looper.outbox.claim import current_claim as current_claim
+    from looper.outbox.helper import next_for_delivery as next_for_delivery
+    from looper.outbox.outbox import Outbox as Outbox
+    from looper.outbox.spec import Flag as Flag
+    from looper.worker.worker import Worker as Worker
+
+# Lazy, so that the bare loop and `looper status` never pay for importing SQLAlchemy.
+_HOMES = {
+    "AGAIN": "loop",
+    "Backoff": "backoff",
+    "Claim": "outbox.claim",
+    "ClaimLost": "errors",
+    "ConfigError": "errors",
+    "Flag": "outbox.spec",
+    "GiveUp": "errors",
+    "Looper": "loop",
+    "LooperError": "errors",
+    "Outbox": "outbox.outbox",
+    "Postpone": "errors",
+    "Worker": "worker.worker",
+    "current_claim": "outbox.claim",
+    "next_for_delivery": "outbox.helper",
+    "run_all": "loop",
+}
+
+if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'looper' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"looper.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,34 @@
+"""Checks for the numbers that users pass, so that every option fails in the same words."""
+
+import math
+from datetime import timedelta
+
+from looper.errors import ConfigError
+
+Duration = float | timedelta
+
+
+def number(name: str, value: object, *, least: float = 0, most: float = math.inf) -> float:
+    """Return `value`, if it is a finite number in the range."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ConfigError(f"{name} must be a number, not {value!r}")
+    if not least <= value <= most:
+        limit = f"at least {least:g}" if value < least else f"at most {most:g}"
+        raise ConfigError(f"{name} must be {limit}, not {value!r}")
+    return value
+
+
+def count(name: str, value: object, *, most: float = math.inf) -> int:
+    """Return `value`, if it is a whole number from 1 to `most`."""
+    if not isinstance(value, int):
+        raise ConfigError(f"{name} must be a whole number, not {value!r}")
+    return int(number(name, value, least=1, most=most))
+
+
+def seconds(name: str, value: object, *, least: float = 0) -> float:
+    """Return a duration, given as seconds or a `timedelta`, in seconds."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if not isinstance(value, int | float):
+        raise ConfigError(f"{name} must be seconds or a timedelta, not {value!r}")
+    return float(number(name, value, least=least))
