@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ class EventLoop:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self.loop = lent or self._runner.get_loop()
         self._thread = threading.Thread(target=self._serve, name="looper-async", daemon=True)
+        self._tasks: set[Future[None]] = set()
         if not lent:
             self._thread.start()
 
@@ -33,9 +34,13 @@ class EventLoop:
             except BaseException as error:  # SystemExit would otherwise end the event loop
                 future.set_exception(error)
 
-        task: Any = asyncio.run_coroutine_threadsafe(relay(), self.loop)
-        future.add_done_callback(lambda _: task)  # asyncio holds tasks only weakly
+        self._start(relay())
         return future
+
+    def _start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        self._tasks.add(task)  # asyncio holds tasks only weakly
+        task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
         if self._thread.is_alive():

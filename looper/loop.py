@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final, Self
 
 from looper import log, options
-from looper.backoff import Backoff, checked
 from looper.background import Background, run_together
+from looper.backoff import Backoff, checked
 from looper.control import Control, control_of
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.signals import exit_now, stop_on_signals
 
 
-class _Again(enum.Enum):
+class Next(enum.Enum):
     AGAIN = enum.auto()
+    DONE = enum.auto()  # ends the loop without the hooks and the deadline of a stop
 
 
-AGAIN: Final = _Again.AGAIN
+AGAIN: Final = Next.AGAIN
 """Return this from `work` to be called again at once, with no sleep."""
 
 
@@ -70,7 +71,7 @@ class Looper:
             while _await_turn(self, control):
                 control.last_poll = time.time()
                 try:
-                    again = control.call(work) is AGAIN
+                    result = control.call(work)
                 except Exception as error:
                     if isinstance(error, ConfigError) and not succeeded:
                         raise
@@ -79,8 +80,10 @@ class Looper:
                     _report(self, error, delay)
                 else:
                     failures, succeeded = 0, True
-                    if again:
+                    if result is AGAIN:
                         continue
+                    if result is Next.DONE:
+                        break
                     delay = pause
                 control.rest(delay)
 
@@ -159,10 +162,13 @@ def check_callable(name: str, function: object) -> None:
         raise ConfigError(f"{name} has a `yield`, so calling it would run nothing; remove that")
 
 
-def call_hook(looper: Looper, name: str, *args: object) -> None:
+def call_hook(
+    looper: Looper, name: str, *args: object, around: Callable[[], Any] = contextlib.nullcontext
+) -> None:
     """Call a hook whose failure should be logged, and change nothing else."""
     try:
-        control_of(looper).call(getattr(looper, name), *args)
+        with around():
+            control_of(looper).call(getattr(looper, name), *args)
     except Exception as error:
         log.error(
             "hook.failed", looper=type(looper).__name__, hook=name, exception=log.trace(error)

@@ -1,0 +1,1 @@
+"""The application's table, the ledger beside it, and all the SQL."""

@@ -1,0 +1,93 @@
+"""PostgreSQL. Nothing outlives a transaction, so PgBouncer in transaction mode works."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
+
+from sqlalchemy import URL, Column, Connection, Enum, Integer, LargeBinary, String, Table, text
+from sqlalchemy.exc import DBAPIError
+
+from looper.outbox.dialects.base import Dialect, Key, Trouble, escape, raw
+
+# Errors while connecting carry no SQLSTATE.
+_MISTAKE = re.compile(
+    "authentication failed|does not exist|pg_hba.conf|no password supplied|no such (user|database)"
+    "|invalid (connection option|dsn)|permission denied"
+)
+
+
+class PostgreSQL(Dialect):
+    drivers: ClassVar = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary"}
+    clock = "(SELECT date_part('epoch', statement_timestamp()))"
+    lock_rows = "FOR NO KEY UPDATE SKIP LOCKED"
+    insert_new = "INSERT {} ON CONFLICT DO NOTHING"
+
+    @staticmethod
+    def engine_options(url: URL) -> dict[str, Any]:
+        unprepared = {"prepare_threshold": None} if url.get_driver_name() == "psycopg" else {}
+        return Dialect.engine_options(url) | {"connect_args": unprepared}
+
+    def prepare(self, connection: Connection, patience: float) -> None:
+        self._require("PostgreSQL", (12,))
+        raw(connection).autocommit = False
+        if self.engine.driver == "psycopg":
+            # A plan prepared while the ledger was empty scans it once it is full.
+            raw(connection).prepare_threshold = None
+
+    def begin(self, connection: Connection, patience: float, impatient: bool) -> None:
+        connection.exec_driver_sql(
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+            # A queue's statistics are always stale, and make a scan or a sort of it look cheap.
+            "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
+            "SET LOCAL jit = off;"
+            # Under deadlock_timeout, so that the application is never chosen as the victim.
+            f"SET LOCAL lock_timeout = {10 if impatient else 500};"
+            # A frozen or cut-off worker must not keep rows locked.
+            f"SET LOCAL idle_in_transaction_session_timeout = {min(patience, 3600) * 1000:.0f}"
+        )
+
+    def complete(self, connection: Connection, table: Table) -> str | None:
+        name = self.quote(table.schema, table.name).replace("\\:", ":")
+        query = text(
+            "SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
+            "WHERE pg_class.oid = to_regclass(:name)"
+        )
+        return str(connection.scalar(query, {"name": name}))
+
+    def among(self, columns: Sequence[str], keys: Sequence[Column[Any]]) -> str:
+        types = [key.type.compile(self.engine.dialect).partition(" COLLATE ")[0] for key in keys]
+        arrays = [f"CAST(:keys_{n} AS {escape(name)}[])" for n, name in enumerate(types)]
+        if len(columns) == 1:
+            return f"{columns[0]} = ANY({arrays[0]})"
+        return f"({', '.join(columns)}) IN (SELECT * FROM unnest({', '.join(arrays)}))"
+
+    def key_set(self, keys: Collection[Key], columns: Sequence[Column[Any]]) -> dict[str, Any]:
+        parts = [keys] if len(columns) == 1 else [[k[n] for k in keys] for n in range(len(columns))]
+        return {
+            # The drivers take ten times as long to write out a list of integers.
+            f"keys_{n}": f"{{{str(list(part))[1:-1]}}}"
+            if isinstance(column.type, Integer)
+            else list(part)
+            for n, (column, part) in enumerate(zip(columns, parts, strict=True))
+        }
+
+    def checksum(self, sql: str) -> str:
+        return f"coalesce(hashtext(nullif(CAST({sql} AS text) COLLATE \"C\", '')), 0)"
+
+    def size(self, sql: str, column: Column[Any]) -> str:
+        if isinstance(column.type, String | LargeBinary) and not isinstance(column.type, Enum):
+            return f"octet_length({sql})"
+        # pg_column_size would give the compressed size, which can be a hundredth of it.
+        return f"octet_length(CAST({sql} AS text))"
+
+    def trouble(self, error: DBAPIError) -> Trouble:
+        code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+        if not code:
+            return Trouble.MISTAKE if _MISTAKE.search(str(error.orig)) else Trouble.OUTAGE
+        if code in ("55P03", "40P01", "40001"):
+            return Trouble.BUSY
+        if code in ("42P01", "42703"):
+            return Trouble.MISSING
+        if code[:2] in ("09", "22", "23", "27", "44", "P0"):
+            return Trouble.REFUSED
+        return Trouble.MISTAKE if code[:2] in ("0A", "28", "3D", "3F", "42") else Trouble.OUTAGE

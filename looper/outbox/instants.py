@@ -1,0 +1,108 @@
+"""Times as they are stored, and the instants that they mean. No SQL here."""
+
+import functools
+import math
+import re
+from datetime import UTC, datetime, timedelta, tzinfo
+
+# Epoch seconds (1973 to 2286) and milliseconds (2001 to 2286) can be told apart by size. Small
+# numbers such as 0 mean "at once". The rest (20270102, Julian days, microseconds) would be
+# misread by decades, so they count as unreadable.
+SMALL = 10**6
+SECONDS = (10**8, 10**10)
+MILLISECONDS = (10**12, 10**13)
+
+_EPOCH = datetime(1970, 1, 1)
+_SPELLING = re.compile(r"\d{4}-\d\d-\d\d(?:([ T])\d\d:\d\d(?::\d\d(\.\d+)?)?(.*))?")
+_zones: list[tzinfo] = []
+
+
+def parse(value: object) -> datetime:
+    """Read ISO text, or epoch seconds or milliseconds. Raises ValueError for anything else."""
+    if isinstance(value, str):
+        if not (len(value) > 8 and value[:9].isdigit()):
+            try:
+                return datetime.fromisoformat(value)
+            except ValueError:
+                return datetime.fromisoformat(value.strip().upper().replace(" UTC", "Z"))
+        value = float(value)
+    if isinstance(value, int | float):
+        if MILLISECONDS[0] <= value < MILLISECONDS[1]:
+            return datetime.fromtimestamp(value / 1000, UTC)
+        if value < SMALL or SECONDS[0] <= value < SECONDS[1]:
+            return datetime.fromtimestamp(max(value, 0), UTC)
+    if isinstance(value, datetime):
+        return value
+    raise ValueError("not a time")
+
+
+def instant(moment: datetime, zone: tzinfo) -> float:
+    """Seconds since 1970. A naive time that happens twice means its first occurrence."""
+    if moment.tzinfo is None and zone is UTC:
+        return (moment - _EPOCH).total_seconds()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
+
+
+def zone_number(zone: tzinfo) -> int:
+    """A stand-in for `zone` that SQL can pass to `in_numbered_zone`."""
+    if zone not in _zones:
+        _zones.append(zone)
+    return _zones.index(zone)
+
+
+@functools.lru_cache(maxsize=2048)  # a claim reads each row's time twice
+def in_numbered_zone(value: object, zone: int) -> float | None:
+    try:
+        return instant(parse(value), _zones[zone])
+    except (ValueError, OverflowError):
+        return None
+
+
+def wall(now: float, zone: tzinfo) -> float:
+    """What a clock in `zone` shows, as seconds since it showed 1970."""
+    offset = datetime.fromtimestamp(now, zone).utcoffset()
+    return now + (offset.total_seconds() if offset else 0)
+
+
+def passed(now: float, zone: tzinfo) -> tuple[float, float, float]:
+    """Which naive times in `zone` have passed: up to the first, less those between the others.
+
+    After the clocks go back, all of the repeated hour has passed once. After they go forward, a
+    skipped 02:30 means 03:30, as it does in Python and PostgreSQL, so it comes after 03:10.
+    """
+    shown = wall(now, zone)
+    offset = round(shown - now)
+    before = round(wall(now - 3 * 3600, zone) - now + 3 * 3600)
+    if before == offset:
+        return shown, 0, 0
+    change = math.floor(now / 60) * 60
+    while round(wall(change - 60, zone) - change + 60) == offset:
+        change -= 60
+    if before > offset:
+        return max(shown, change + before - 1e-6), 0, 0
+    return shown, now + before, change + offset
+
+
+def spell(now: float, like: object, zone: tzinfo) -> str | int | float:
+    """Write an instant in the way that `like`, a stored value, is written."""
+    if not isinstance(like, str):
+        number = now * 1000 if is_milliseconds(like) else now
+        return number if isinstance(like, float) else int(number)
+    if like.isdigit():
+        return str(spell(now, int(like), zone))
+    found = _SPELLING.fullmatch(like)
+    separator, fraction, suffix = found.groups("") if found else (" ", ".000000", "")
+    moment = datetime.fromtimestamp(now, (parse(like).tzinfo if suffix else None) or zone)
+    if not separator:
+        return moment.date().isoformat()
+    digits = f".{moment.microsecond:06}".ljust(len(fraction), "0")[: len(fraction)]
+    return f"{moment:%Y-%m-%d}{separator}{moment:%H:%M:%S}{digits}{suffix}"
+
+
+def minute(wall_seconds: float, separator: str) -> str:
+    """The start that all ISO spellings of a time within this minute share."""
+    return (_EPOCH + timedelta(seconds=wall_seconds)).isoformat(separator, "minutes")
+
+
+def is_milliseconds(value: object) -> bool:
+    return isinstance(value, int | float) and value >= MILLISECONDS[0]

@@ -1,0 +1,153 @@
+"""What the user says about a table. Nothing here touches a database."""
+
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+from typing import Any, Generic, TypeVar, overload
+from zoneinfo import ZoneInfo
+
+from sqlalchemy import ColumnElement, Row, Table, inspect
+from sqlalchemy.orm import Mapper, QueryableAttribute
+
+from looper import options
+from looper.backoff import Backoff, checked
+from looper.errors import ConfigError
+from looper.options import Duration
+
+R = TypeVar("R")
+ColumnName = str | ColumnElement[Any] | QueryableAttribute[Any]
+
+
+@dataclass(frozen=True, init=False)
+class Flag:
+    """A delivered mark that is a flag or a status, not a time.
+
+    Args:
+        column: The column's name.
+        pending: The value of a row that waits. By default 0, false or NULL.
+        done: The value to write. By default 1 or true.
+    """
+
+    column: str
+    pending: Any
+    done: Any
+
+    def __init__(self, column: ColumnName, *, pending: Any = False, done: Any = True) -> None:
+        if pending == done or isinstance(pending, list | tuple | set):
+            raise ConfigError(
+                f"Flag needs one pending value and another for done, not {pending!r} and {done!r}"
+            )
+        vars(self).update(column=_name("Flag's column", column), pending=pending, done=done)
+
+
+class Spec(Generic[R]):
+    """The options of an `Outbox`, checked."""
+
+    @overload
+    def __init__(
+        self,
+        table: type[R],
+        *,
+        scheduled_at: ColumnName | None = ...,
+        delivered_at: ColumnName | None = ...,
+        delivered: Flag | None = ...,
+        where: str | ColumnElement[bool] | None = ...,
+        timezone: str | tzinfo = ...,
+        lease: Duration = ...,
+        max_attempts: int = ...,
+        backoff: Backoff | None = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Spec[Row[Any]]",
+        table: str | Table,
+        *,
+        scheduled_at: ColumnName | None = ...,
+        delivered_at: ColumnName | None = ...,
+        delivered: Flag | None = ...,
+        where: str | ColumnElement[bool] | None = ...,
+        timezone: str | tzinfo = ...,
+        lease: Duration = ...,
+        max_attempts: int = ...,
+        backoff: Backoff | None = ...,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        table: Any,
+        *,
+        scheduled_at: ColumnName | None = "scheduled_at",
+        delivered_at: ColumnName | None = None,
+        delivered: Flag | None = None,
+        where: str | ColumnElement[bool] | None = None,
+        timezone: str | tzinfo = "UTC",
+        lease: Duration = 30,
+        max_attempts: int = 25,
+        backoff: Backoff | None = None,
+    ) -> None:
+        mapper = inspect(table, raiseerr=False) if isinstance(table, type) else None
+        if not (isinstance(mapper, Mapper) or isinstance(table, Table) or _is_text(table)):
+            what = table.__name__ if isinstance(table, type) else type(table).__name__
+            raise ConfigError(
+                f"table must be a name, a Table, an ORM class or an Outbox, not {what}"
+            )
+        if delivered is not None and (delivered_at is not None or not isinstance(delivered, Flag)):
+            raise ConfigError(
+                "pass either delivered_at='column' for a time, or delivered=Flag('column')"
+            )
+        if not (where is None or _is_text(where) or hasattr(where, "self_group")):
+            raise ConfigError(f"where must be SQL text or an expression, not {where!r}")
+        self.table = table
+        self.mapper: Mapper[Any] | None = mapper
+        self.scheduled_at = None if scheduled_at is None else _name("scheduled_at", scheduled_at)
+        self.flag = delivered
+        self.delivered_at = (
+            delivered.column
+            if delivered
+            else _name("delivered_at", "delivered_at" if delivered_at is None else delivered_at)
+        )
+        if self.scheduled_at == self.delivered_at:
+            raise ConfigError(f"{self.delivered_at!r} can't be both the schedule and the mark")
+        self.where = where
+        self.zone = _zone(timezone)
+        self.lease = options.seconds("lease", lease, least=0.5)
+        self.max_attempts = options.count("max_attempts", max_attempts, most=1_000_000_000)
+        self.backoff = checked(backoff, _DEFAULT_BACKOFF)
+
+    def __repr__(self) -> str:
+        return f"Outbox({getattr(self.table, '__name__', None) or str(self.table)!r})"
+
+    def signature(self) -> tuple[object, ...]:
+        """Equal for outboxes that say the same, so that one made anew in a loop is known."""
+        where: object = self.where
+        if not isinstance(self.where, str | None):
+            compiled = self.where.compile()
+            where = str(compiled), repr(compiled.params)
+        return type(self), *(vars(self) | {"where": where}).values()
+
+
+_DEFAULT_BACKOFF = Backoff()
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _name(option: str, column: object) -> str:
+    name = column if isinstance(column, str) else getattr(column, "name", None)
+    if not _is_text(name):
+        raise ConfigError(f"{option} must be a column or its name, not {column!r}")
+    return str(name)
+
+
+def _zone(timezone: str | tzinfo) -> tzinfo:
+    if isinstance(timezone, tzinfo):
+        # A pytz zone gives wrong offsets when it is attached in the standard way.
+        name = getattr(timezone, "zone", None)
+        return ZoneInfo(name) if name else timezone
+    try:
+        return UTC if timezone == "UTC" else ZoneInfo(timezone)
+    except (KeyError, ValueError, TypeError, OSError):
+        raise ConfigError(
+            f"timezone {timezone!r} is unknown; use an IANA name such as 'Europe/Berlin'"
+        ) from None

@@ -1,0 +1,1 @@
+"""The worker: batching, slots and wake-ups. No SQL."""

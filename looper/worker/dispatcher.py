@@ -1,0 +1,118 @@
+"""Keep the slots fed: decide when to claim, and how many."""
+
+import math
+import time
+from typing import Any
+
+from looper.control import Control
+from looper.outbox.claim import FRESH_SECONDS, Ticket, issue
+from looper.outbox.claiming import Batch
+from looper.outbox.keeper import Keeper
+from looper.worker.slots import Slots
+
+MAX_AHEAD = 1000
+MAX_BYTES = 4_000_000
+# Rows are claimed ahead only if the slots will get to them within about this long.
+_AHEAD_SECONDS = 0.03
+_SLOW_SECONDS = 0.05
+
+
+class Dispatcher:
+    def __init__(self, keeper: Keeper, slots: Slots, control: Control, rate: float | None) -> None:
+        self._keeper, self._slots, self._control = keeper, slots, control
+        self._rate = rate
+        self._allowance, self._allowed_at = 1.0, time.monotonic()
+        self._ahead = 0
+        self._measured = (0, 0.0)
+        self._suspect: tuple[Ticket, bool] | None = None  # and whether it must run alone
+        self._options: dict[str, Any] = {
+            "wait": 0.05,
+            "overdue": lambda seconds: control.stopping and seconds > 1,
+        }
+        self.exhausted = False  # the last step found nothing due, with nothing in hand
+
+    def step(self, sleep: float, *, thorough: bool) -> float:
+        """Claim what there is room for. Returns how long to wait, unless woken, for the next."""
+        keeper, slots = self._keeper, self._slots
+        self.exhausted = False
+        self._adapt()
+        busy = slots.open
+        free = len(slots.slots) - busy
+        waiting = FRESH_SECONDS / 2 if slots.ready else math.inf
+        if self._suspect and self._suspect[0].key not in self._suspect[0].hold.keys:
+            self._suspect = None
+        # Finished rows that aren't recorded yet would run again after a crash: bound them.
+        unsettled = keeper.holding - busy
+        if unsettled > 2 * MAX_AHEAD:
+            return FRESH_SECONDS
+        if (free <= 0 and len(slots.ready) > slots.low_water) or (
+            self._suspect and self._suspect[1]
+        ):
+            return min(waiting, sleep)
+        allowed, refill = self._allowed()
+        want = min(max(free, 0) + self._ahead, allowed)
+        if want < 1:
+            return min(waiting, refill, sleep)
+
+        claimer = keeper.claimer
+        if claimer.suspects and not self._suspect and free > 0:
+            if busy and next(iter(claimer.suspects.values())):
+                return min(waiting, sleep)  # let the slots empty for its last attempt
+            batch = claimer.claim_suspect(**self._options)
+            self._suspect = next(((t, batch.alone) for t in self._give(batch)), None)
+            return 0
+        idle = not (busy or unsettled)
+        batch = claimer.claim(
+            want, thorough=thorough and idle, max_bytes=MAX_BYTES, **self._options
+        )
+        self._give(batch)
+        if batch.bytes <= 0:
+            self._ahead = min(self._ahead, len(batch.keys))
+        if not batch.room or (claimer.suspects and not self._suspect and free > len(batch.keys)):
+            return 0
+        if thorough:
+            self.exhausted = idle and not batch.keys
+            return min(waiting, sleep) if keeper.holding else 0
+        if not batch.keys:
+            claimer.tidy(**self._options)
+        return min(waiting, claimer.next_due(sleep, **self._options))
+
+    def _give(self, batch: Batch) -> list[Ticket]:
+        tickets = issue(self._keeper, batch)
+        self._allowance -= len(tickets)
+        self._slots.low_water = self._ahead // 2
+        self._slots.give(tickets)
+        return tickets
+
+    def _adapt(self) -> None:
+        """Claim further ahead while handlers are quick, and hand back rows stuck behind one."""
+        slots = self._slots
+        try:
+            stuck = time.monotonic() - slots.ready[0].hold.claimed_at > FRESH_SECONDS
+        except IndexError:
+            stuck = False
+        finished = sum(slot.finished for slot in slots.slots)
+        seconds = sum(slot.seconds for slot in slots.slots)
+        if stuck and slots.open - len(slots.ready) >= len(slots.slots):
+            slots.take_back()
+            self._ahead = 0
+        elif finished - self._measured[0] > self._ahead // 4:
+            each = (seconds - self._measured[1]) / (finished - self._measured[0])
+            fits = (
+                len(slots.slots) * _AHEAD_SECONDS / max(each, 1e-9) if each < _SLOW_SECONDS else 0
+            )
+            self._ahead = int(min(fits, MAX_AHEAD, max(2 * self._ahead, len(slots.slots))))
+        else:
+            return
+        self._measured = finished, seconds
+
+    def _allowed(self) -> tuple[int, float]:
+        """How many rows `rate` lets start now, and how long until it lets one."""
+        if self._rate is None:
+            return MAX_AHEAD + len(self._slots.slots), math.inf
+        now = time.monotonic()
+        earned = self._allowance + (now - self._allowed_at) * self._rate
+        # A little may be saved up, or the time that each claim takes would be lost.
+        self._allowance, self._allowed_at = min(earned, 1 + self._rate / 50), now
+        short = 1 - self._allowance
+        return int(self._allowance), short / self._rate if short > 0 else math.inf

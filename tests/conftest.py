@@ -1,0 +1,132 @@
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests import servers
+from tests.support import ROOT, Database, eventually
+
+DATABASES = ["sqlite", *servers.KINDS]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*kinds): run on these databases alone")
+
+
+def pytest_generate_tests(metafunc):
+    if "kind" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("only")
+        wanted = marker.args if marker else DATABASES
+        kinds = [k for k in DATABASES if k in wanted or (k == "mysql" and "mariadb" in wanted)]
+        metafunc.parametrize("kind", kinds)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def server_for():
+    started = {}
+
+    def get(kind):
+        if kind not in started:
+            try:
+                started[kind] = servers.KINDS[kind]()
+            except servers.NotInstalled as error:
+                pytest.skip(f"{error}, so {kind} is not tested")
+        return started[kind]
+
+    yield get
+    for server in started.values():
+        server.remove()
+
+
+@pytest.fixture
+def empty(kind, server_for, tmp_path):
+    """A new database with no tables. A test that uses it runs on each kind."""
+    from looper.outbox import keeper
+
+    if kind == "sqlite":
+        database = Database(kind, f"sqlite:///{tmp_path / 'app.db'}")
+        database.execute("PRAGMA user_version = 1")
+    else:
+        server = server_for(kind)
+        database = Database(kind, server.new_database(), server)
+    yield database
+    gc.collect(0)
+    # Claims that the test left behind would go on renewing against a dropped database.
+    for each in list(keeper._active):
+        each.sync()
+        each.let_lapse()
+    database.engine.dispose()
+    if database.server:
+        database.server.admin(database.server.drop.format(database.name))
+
+
+@pytest.fixture
+def db(empty):
+    """A new database with the `mailings` and `effects` tables."""
+    return empty.create()
+
+
+class Process(subprocess.Popen):
+    """A child whose output goes to a file, where a test can read it at any time."""
+
+    def __init__(self, command, log, **options):
+        self.log = log
+        with open(log, "wb") as output:
+            super().__init__(command, stdout=output, stderr=subprocess.STDOUT, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def says(self, words, timeout=30):
+        try:
+            eventually(lambda: words in self.output, timeout)
+        except AssertionError:
+            pytest.fail(f"never said {words!r}:\n{self.output}")
+
+    def ends(self, status=0, timeout=60):
+        assert self.wait(timeout) == status, self.output
+        return self.output
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start a command, or a Python script given as text, in `tmp_path`. Ends it afterwards."""
+    children = []
+
+    def start(program, *args, env=None, **options):
+        number = len(children)
+        if isinstance(program, str):
+            script = tmp_path / f"script{number}.py"
+            script.write_text(textwrap.dedent(program))
+            program = [sys.executable, script]
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | (env or {})
+        options = {"cwd": tmp_path, "stdin": subprocess.DEVNULL, "env": environment} | options
+        command = [*map(str, program), *map(str, args)]
+        children.append(Process(command, tmp_path / f"output{number}.txt", **options))
+        return children[-1]
+
+    yield start
+    for child in children:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        child.wait()
+
+
+@pytest.fixture
+def logs(caplog):
+    """A function that returns the log lines of one event."""
+    caplog.set_level("INFO", "looper")
+    return lambda event="": [m for m in caplog.messages if m.startswith(event)]
