@@ -1,5 +1,6 @@
 """From whatever the user passed as `db` to an Engine."""
 
+import abc
 import functools
 import os
 import weakref
@@ -14,10 +15,21 @@ from looper.errors import ConfigError
 from looper.outbox.dialects import dialect_for
 from looper.outbox.spec import Spec
 
+# In a URL's query: the engine has one connection, which belongs to someone else.
+BORROWED = "looper_borrowed"
+
+
+class Source(abc.ABC):
+    """A database that a framework configures. It is looked up at each use."""
+
+    @abc.abstractmethod
+    def engine(self, spec: Spec[Any] | None) -> Engine: ...
+
+
 _Database: TypeAlias = (
     "str | URL | Engine | Connection | Session | sessionmaker[Any] | scoped_session[Any]"
 )
-Database: TypeAlias = "_Database | Callable[[], _Database]"
+Database: TypeAlias = "_Database | Source | Callable[[], _Database | Source]"
 
 _made: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -27,6 +39,8 @@ def resolve(db: Any, spec: Spec[Any] | None = None) -> Engine | Connection:
     if isinstance(db, Engine | Connection):
         dialect_for(db.engine.url)
         return db
+    if isinstance(db, Source):
+        return db.engine(spec)
     if isinstance(db, str | URL):
         return _engine(db, os.getcwd())
     if isinstance(db, Session):
@@ -55,8 +69,10 @@ def resolve(db: Any, spec: Spec[Any] | None = None) -> Engine | Connection:
 
 
 def in_memory(url: URL) -> bool:
-    return url.get_backend_name() == "sqlite" and (
-        not url.database or ":memory:" in url.database or url.query.get("mode") == "memory"
+    """Whether no second connection would see the rows, as in a test's open transaction."""
+    return BORROWED in url.query or (
+        url.get_backend_name() == "sqlite"
+        and (not url.database or ":memory:" in url.database or url.query.get("mode") == "memory")
     )
 
 
@@ -88,6 +104,11 @@ def _engine(text: str | URL, directory: str) -> Engine:
         ) from None
     except (ArgumentError, ValueError, TypeError) as error:
         raise ConfigError(f"db is not a usable URL: {str(error).splitlines()[0]}") from None
+    return owned(engine)
+
+
+def owned(engine: Engine) -> Engine:
+    """Note an engine that Looper made, so that a forked child won't use its connections."""
     _made.add(engine)
     return engine
 

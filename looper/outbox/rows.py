@@ -46,6 +46,9 @@ class Rows:
             self._query = select(mapper).options(lazyload("*"))
             self._key_of = attrgetter(*(mapper.get_property_by_column(key).key for key in keys))
         self._query = self._query.where(text(sql.among))
+        self._reader = table.spec.reader(sql.dialect.engine, sql.among)
+        if self._reader:
+            self._key_of = attrgetter("pk")
         self.lazy = mapper is not None and bool(
             mapper.relationships
             or len(mapper.self_and_descendants) > 1
@@ -82,6 +85,8 @@ class Rows:
         ]
 
     def fetch(self, tx: Tx, keys: Collection[Key]) -> Any:
+        if self._reader:
+            return self._reader(tx.connection, self._sql.many(keys))
         if self._mapper is None:
             return tx.connection.execute(self._query, self._sql.many(keys)).all()
         with Session(tx.connection, join_transaction_mode="rollback_only") as session:

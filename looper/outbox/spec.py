@@ -1,11 +1,12 @@
 """What the user says about a table. Nothing here touches a database."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from typing import Any, Generic, TypeVar, overload
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import ColumnElement, Row, Table, inspect
+from sqlalchemy import ColumnElement, Connection, Engine, Row, Table, inspect
 from sqlalchemy.orm import Mapper, QueryableAttribute
 
 from looper import options
@@ -15,6 +16,8 @@ from looper.options import Duration
 
 R = TypeVar("R")
 ColumnName = str | ColumnElement[Any] | QueryableAttribute[Any]
+# Given a Connection and a statement's parameters, returns objects whose `pk` is their key.
+Reader = Callable[[Connection, dict[str, Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True, init=False)
@@ -87,6 +90,11 @@ class Spec(Generic[R]):
     ) -> None:
         mapper = inspect(table, raiseerr=False) if isinstance(table, type) else None
         if not (isinstance(mapper, Mapper) or isinstance(table, Table) or _is_text(table)):
+            if hasattr(table, "_default_manager"):
+                raise ConfigError(
+                    f"{table.__name__} is a Django model; "
+                    f"pass looper.django.outbox({table.__name__})"
+                )
             what = table.__name__ if isinstance(table, type) else type(table).__name__
             raise ConfigError(
                 f"table must be a name, a Table, an ORM class or an Outbox, not {what}"
@@ -116,6 +124,14 @@ class Spec(Generic[R]):
 
     def __repr__(self) -> str:
         return f"Outbox({getattr(self.table, '__name__', None) or str(self.table)!r})"
+
+    def condition(self, engine: Engine) -> str | ColumnElement[bool] | None:
+        """`where`, for this database. An adapter for another ORM translates it here."""
+        return self.where
+
+    def reader(self, engine: Engine, among: str) -> Reader | None:
+        """How an adapter for another ORM loads the rows that match the SQL `among`."""
+        return None
 
     def signature(self) -> tuple[object, ...]:
         """Equal for outboxes that say the same, so that one made anew in a loop is known."""

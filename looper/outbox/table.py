@@ -135,7 +135,7 @@ class Description:
         return self._render(literal(value, kind if typed else None), "Flag's value")
 
     def _where(self) -> str:
-        where, mapper = self.spec.where, self.spec.mapper
+        where, mapper = self.spec.condition(self.dialect.engine), self.spec.mapper
         conditions: list[Any] = [true()]
         if where is not None:
             # The line break ends any `--` comment.
