@@ -11,6 +11,7 @@ from typing import Any
 
 from looper import log
 from looper.errors import GiveUp
+from looper.outbox import instants
 from looper.outbox.cursor import Cursor, Pace
 from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Entry, Ledger
@@ -21,6 +22,7 @@ from looper.outbox.link import Tx
 SUSPECT = 2
 DIED = "its process died, or was cut off from the database for longer than the lease"
 _SORTED_AHEAD = 20_000
+_STREAK, _STREAK_SECONDS = 32, 0.02
 
 
 @dataclass
@@ -47,12 +49,13 @@ class Claimer:
         self._lock = threading.Lock()
         self._cursor = Cursor(timed=ledger.sql.times is not None)
         # Within half the lease, so that every expiry is seen coming.
-        self.top = Pace(cheap=0.002, longest=ledger.spec.lease / 2)
-        self._survey = Pace(cheap=0.0003, longest=600)
+        self.top = Pace(cheap=0.002, longest=ledger.spec.lease / 2, samples=3)
+        self._survey = Pace(cheap=0.0003, longest=600, samples=1)
         self._sweep_at = -math.inf
         self._mixed = False
-        self._sorted: deque[Any] = deque()
-        self._full = False
+        self._stock: deque[Any] = deque()  # candidates that were found ahead of need
+        self._full_at = -math.inf  # when the last claim ended, if it got all that it asked for
+        self._streak = 0
         self._from_top = False
         self._now = 0.0
         self.suspects: dict[Key, bool] = {}  # and whether the attempt would be its last
@@ -63,13 +66,15 @@ class Claimer:
         """Claim up to `limit` rows. If `thorough`, none means that none is free anywhere."""
 
         def take(tx: Tx, batch: Batch) -> None:
-            rewind, fresh = self.top.left() <= 0, not self._full
-            survey = self._survey.left() <= 0
+            fresh = time.monotonic() - self._full_at > _STREAK_SECONDS
+            self._streak = 0 if fresh else self._streak + 1
+            # Someone who is draining a backlog row by row needn't start over for each.
+            floor = _STREAK_SECONDS * 2 if self._streak > _STREAK else 0
+            rewind, survey = self.top.left(floor) <= 0, self._survey.left(floor) <= 0
             self._pass(tx, batch, rewind=rewind, fresh=fresh, survey=survey)
             exact = rewind and fresh and (survey or not self._surveyed)
             if thorough and batch.room and not (exact or batch.keys):
                 self._pass(tx, batch, rewind=True, fresh=True, survey=True)
-            self._full = not batch.room
 
         return self._transact(take, limit, max_bytes, options)
 
@@ -91,25 +96,32 @@ class Claimer:
         tried: list[Batch] = []
 
         def work(tx: Tx) -> Batch:
-            if tried:
-                self._cursor.rewind()
-            tried.append(batch := Batch(limit, size))
-            take(tx, batch)
+            # Not held over the load and the commit, which the next claim may overlap.
+            with self._lock:
+                if tried:
+                    self._forget_place()
+                tried.append(batch := Batch(limit, size))
+                take(tx, batch)
+                self._full_at = -math.inf if batch.room else time.monotonic()
             if batch.keys:
                 batch.rows = self._ledger.rows.load(tx, batch.keys)
             return batch
 
-        with self._lock:
-            batch = None
-            try:
-                batch = self._ledger.run(work, **options)
-                return batch
-            finally:
-                if batch is None:
-                    self._cursor.rewind()
-                for each in tried:
-                    if each is not batch and each.rows:
-                        self._abandon(each)  # its commit may have landed, and the reply been lost
+        batch = None
+        try:
+            batch = self._ledger.run(work, **options)
+            return batch
+        finally:
+            if batch is None:
+                with self._lock:
+                    self._forget_place()
+            for each in tried:
+                if each is not batch and each.rows:
+                    self._abandon(each)  # its commit may have landed, and the reply been lost
+
+    def _forget_place(self) -> None:
+        self._cursor.rewind()
+        self._stock.clear()
 
     def _pass(self, tx: Tx, batch: Batch, *, rewind: bool, fresh: bool, survey: bool) -> None:
         ledger, cursor = self._ledger, self._cursor
@@ -121,11 +133,13 @@ class Claimer:
         if self._mixed:
             return self._pass_sorted(tx, batch, params, rewind)
         cursor.rewind() if rewind else cursor.resume()
+        if rewind or self._streak <= _STREAK:
+            self._stock.clear()
         while batch.room:
-            room, before = batch.room, (cursor.at, cursor.key)
+            room, before, stocked = batch.room, (cursor.at, cursor.key), bool(self._stock)
             found = self._page(tx, batch, params)
             stuck = found and before == (cursor.at, cursor.key) and batch.room == room
-            if (found < room or stuck) and batch.room and not cursor.finish_scan():
+            if (found < room or stuck) and batch.room and not (stocked or cursor.finish_scan()):
                 break
         if rewind and batch.room and self.top.costly:
             self._skip_held(tx, params)
@@ -133,36 +147,37 @@ class Claimer:
     def _page(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> int:
         """Claim from the next candidates, and return how many there were."""
         sql, cursor = self._ledger.sql, self._cursor
-        params = params | {"limit": batch.room, "bytes": min(batch.bytes, 1e18), "at": cursor.at}
-        if cursor.key is not None:
-            params |= sql.one(cursor.key)
-        started, scan = time.monotonic(), cursor.scan
-        found = tx.run(sql.fused.get(scan) or sql.peek[scan], params).all()
-        if scan == "top":
-            self.top.ran(started)
-        if found:
-            found = self._take(tx, batch, found, params, found[0][-1] if sql.fused else None)
-            at = len(sql.table.keys)
-            previous = found[-2][at] if len(found) > 1 else cursor.at
-            cursor.advance(found[-1][at], sql.keys_of(found[-1:])[0], previous)
+        if not self._stock:
+            ahead = _STREAK if self._streak > _STREAK and not sql.fused else 0
+            started, scan = time.monotonic(), cursor.scan
+            place = {"at": cursor.at} | ({} if cursor.key is None else sql.one(cursor.key))
+            limits = {"limit": max(batch.room, ahead), "bytes": min(batch.bytes, 1e18)}
+            self._stock += tx.rows(sql.fused.get(scan) or sql.peek[scan], params | place | limits)
+            if scan == "top":
+                self.top.ran(started)
+        if not self._stock:
+            return 0
+        found = self._take(tx, batch, params, self._stock[0][-1] if sql.fused else None)
+        at = len(sql.table.keys)
+        previous = found[-2][at] if len(found) > 1 else cursor.at
+        cursor.advance(found[-1][at], sql.keys_of(found[-1:])[0], previous)
         return len(found)
 
-    def _take(
-        self, tx: Tx, batch: Batch, found: Sequence[Any], params: dict[str, Any], won: int | None
-    ) -> Sequence[Any]:
-        """Claim the candidates that fit, and return those. `won` counts any already inserted."""
-        sql = self._ledger.sql
-        size = len(sql.table.keys) + 1
-        for taken, row in enumerate(found, 1):
+    def _take(self, tx: Tx, batch: Batch, params: dict[str, Any], won: int | None) -> list[Any]:
+        """Claim as much of the stock as fits, and return it. `won` counts any already inserted."""
+        sql, stock = self._ledger.sql, self._stock
+        found, size = [], len(sql.table.keys) + 1
+        for _ in range(min(batch.room, len(stock))):
+            found.append(row := stock.popleft())
             batch.bytes -= row[size]
             if batch.bytes <= 0:
-                found = found[:taken]
                 break
         keys = sql.keys_of(found)
         if won is None:
             tx.write()
-            won = tx.run(sql.insert, sql.many(keys, **params, unreadable=0)).rowcount
+            won = tx.count(sql.insert, sql.many(keys, **params, unreadable=0))
         if won < len(keys):
+            self._streak = 0  # with rivals about, a stock goes stale at once
             keys = self._revisit(tx, batch, keys, suspects=False)
         batch.keys += keys
         return found
@@ -191,10 +206,10 @@ class Claimer:
                 batch.attempts[key] = entry.attempts + (key not in batch.doomed)
         lease = ledger.lease(batch.token)
         if fresh:
-            tx.run(sql.forget, sql.many(fresh))
-            tx.run(sql.insert, sql.many(fresh, **lease, **ledger.window(tx), unreadable=1))
+            tx.count(sql.forget, sql.many(fresh))
+            tx.count(sql.insert, sql.many(fresh, **lease, **ledger.window(tx), unreadable=1))
         if waiting:
-            tx.run(sql.retake, sql.many(waiting, **lease))
+            tx.count(sql.retake, sql.many(waiting, **lease))
         if fresh or waiting:
             entries = ledger.entries(tx, keys)
         earlier = set(batch.keys)
@@ -218,12 +233,12 @@ class Claimer:
             if entry.token not in own:
                 (evict[entry.deaths] if entry.flagged else flag).append(key)
         if flag:
-            tx.run(sql.flag, sql.many(flag, grace=ledger.grace))
+            tx.count(sql.flag, sql.many(flag, grace=ledger.grace))
             self.top.want(ledger.grace)
         for deaths, keys in evict.items():
             # Only a row that keeps killing its process is made to wait.
             delay = ledger.spec.backoff.delay(deaths - SUSPECT) if deaths > SUSPECT else 0
-            if count := tx.run(sql.evict, sql.many(keys, delay=delay, error=DIED)).rowcount:
+            if count := tx.count(sql.evict, sql.many(keys, delay=delay, error=DIED)):
                 key = ledger.rows.public_key(keys[0])
                 log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
         return bool(evict)
@@ -231,7 +246,7 @@ class Claimer:
     def _skip_held(self, tx: Tx, params: dict[str, Any]) -> None:
         """Nothing more is free, so later polls can start behind the last held or parked row."""
         sql = self._ledger.sql
-        if last := tx.run(sql.last_held, params).all():
+        if last := tx.rows(sql.last_held, params):
             self._cursor.advance(last[0][-1], sql.keys_of(last)[0], last[0][-1])
 
     @property
@@ -245,33 +260,34 @@ class Claimer:
         assert sql.times
         started, spelling = time.monotonic(), sql.times.spelling
         rows = f"FROM {sql.table.name} WHERE {sql.pending} AND {sql.times.sql} IS NOT NULL"
-        sample = tx.run(
+        sample = tx.rows(
             f"SELECT {sql.times.sql}, {spelling} {rows} AND {spelling} IS NOT NULL "
             f"AND {sql.times.seconds} IS NOT NULL LIMIT 1"
-        ).first()
+        )
         # The ledger is asked only about the odd ones out.
+        like, its = sample[0] if sample else (None, "none")
         odd = f"CASE WHEN {spelling} = :spelling THEN 1 = 0 ELSE {sql.free} END"
-        params = {"spelling": sample[1] if sample else "none"}
-        mixed = tx.run(f"SELECT 1 {rows} AND {odd} LIMIT 1", params).first() is not None
-        if sample:
-            ledger.like = sample[0]
+        params = {"spelling": its}
+        if isinstance(like, str):  # the same test, at a quarter of the cost
+            params["pattern"] = instants.pattern(like)
+            odd = f"CASE WHEN {sql.times.sql} GLOB :pattern THEN 1 = 0 ELSE {odd} END"
+        mixed = bool(tx.rows(f"SELECT 1 {rows} AND {odd} LIMIT 1", params))
+        if like is not None:
+            ledger.like = like
         if mixed != self._mixed:
-            self._cursor.rewind()
-            self._sorted.clear()
+            self._forget_place()
         self._mixed = mixed
         self._survey.ran(started)
 
     def _pass_sorted(self, tx: Tx, batch: Batch, params: dict[str, Any], rewind: bool) -> None:
         """No index has mixed spellings in order, so sort them, and keep a stock of the result."""
-        if rewind or not self._sorted:
+        if rewind or len(self._stock) < batch.room:
             started = time.monotonic()
-            found = tx.run(self._ledger.sql.peek["sorted"], params | {"limit": _SORTED_AHEAD})
-            self._sorted = deque(found)
+            query = self._ledger.sql.peek["sorted"]
+            self._stock = deque(tx.rows(query, params | {"limit": _SORTED_AHEAD}))
             self.top.ran(started)
-        while batch.room and self._sorted:
-            page = [self._sorted.popleft() for _ in range(min(batch.room, len(self._sorted)))]
-            taken = self._take(tx, batch, page, params, None)
-            self._sorted.extendleft(reversed(page[len(taken) :]))
+        while batch.room and self._stock:
+            self._take(tx, batch, params, None)
 
     def next_due(self, horizon: float, **options: Any) -> float:
         """Seconds until a claim may next find something, at most `horizon`."""
@@ -282,7 +298,7 @@ class Claimer:
             if self._from_top:
                 self._from_top = False
                 query = f"SELECT min(held_until) FROM {sql.ledger} WHERE held_until > :since"
-                if (until := tx.run(query, {"since": self._now}).scalar()) is not None:
+                if (until := tx.scalar(query, {"since": self._now})) is not None:
                     self.top.want(until - self._now - elapsed)
             if sql.times is None:
                 return horizon
@@ -297,12 +313,11 @@ class Claimer:
                 f"AND {times.seconds} > :reading "
                 f"ORDER BY {'1' if self._mixed else times.sql} LIMIT 1"
             )
-            soonest = tx.run(query, params).scalar()
+            soonest = tx.scalar(query, params)
             return horizon if soonest is None else float(soonest) - params["reading"] - elapsed
 
         started = time.monotonic()
-        with self._lock:
-            delay = ledger.run(look, **options) - (time.monotonic() - started)
+        delay = ledger.run(look, **options) - (time.monotonic() - started)
         return max(0.0, min(delay, horizon, self.top.wanted_in()))
 
     def tidy(self, **options: Any) -> None:
@@ -310,8 +325,9 @@ class Claimer:
         started = time.monotonic()
         if started >= self._sweep_at:
             self._sweep_at = started + 60
-            self._ledger.run(self._ledger.sweep, **options)
-            self._sweep_at += 500 * (time.monotonic() - started)
+            more = self._ledger.run(self._ledger.sweep, **options)
+            cost = time.monotonic() - started
+            self._sweep_at = started + (10 * cost if more else 60 + 500 * cost)
 
 
 def _starts_afresh(entry: Entry) -> bool:

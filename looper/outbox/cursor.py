@@ -15,10 +15,10 @@ from looper.outbox.dialects.base import Key
 class Pace:
     """Lets a chore run whenever asked while it is cheap, and a fiftieth of the time if not."""
 
-    def __init__(self, *, cheap: float, longest: float) -> None:
+    def __init__(self, *, cheap: float, longest: float, samples: int) -> None:
         self._cheap, self._longest = cheap, longest
         # The least of a few, so that one hiccup doesn't count.
-        self._costs: deque[float] = deque([0.0], maxlen=3)
+        self._costs: deque[float] = deque([0.0], maxlen=samples)
         self._last = -math.inf
         self._wanted = math.inf
 
@@ -26,11 +26,13 @@ class Pace:
     def costly(self) -> bool:
         return min(self._costs) > self._cheap
 
-    def left(self) -> float:
-        """Seconds until the chore should run again."""
+    def left(self, floor: float = 0) -> float:
+        """Seconds until the chore should run again, if it is to be `floor` apart at least."""
         excess = max(0.0, min(self._costs) - self._cheap)
         wanted = max(self._wanted, self._last + 4 * excess)
-        return min(wanted, self._last + min(50 * excess, self._longest)) - time.monotonic()
+        return (
+            min(wanted, self._last + min(max(50 * excess, floor), self._longest)) - time.monotonic()
+        )
 
     def want(self, delay: float) -> None:
         """Ask for a run in `delay` seconds, at the price of up to a fifth of the time."""
@@ -43,8 +45,8 @@ class Pace:
             else max(self.left(), self._wanted - time.monotonic())
         )
 
-    def ran(self, started: float, ended: float | None = None) -> None:
-        self._last = time.monotonic() if ended is None else ended
+    def ran(self, started: float) -> None:
+        self._last = time.monotonic()
         cost = self._last - started
         if cost > 25 * self._cheap and self._costs[-1] > 25 * self._cheap:
             self._costs.clear()  # twice this slow is no hiccup

@@ -1,9 +1,9 @@
 """Times as they are stored, and the instants that they mean. No SQL here."""
 
-import functools
 import math
 import re
 from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Any
 
 # Epoch seconds (1973 to 2286) and milliseconds (2001 to 2286) can be told apart by size. Small
 # numbers such as 0 mean "at once". The rest (20270102, Julian days, microseconds) would be
@@ -14,13 +14,13 @@ MILLISECONDS = (10**12, 10**13)
 
 _EPOCH = datetime(1970, 1, 1)
 _SPELLING = re.compile(r"\d{4}-\d\d-\d\d(?:([ T])\d\d:\d\d(?::\d\d(\.\d+)?)?(.*))?")
-_zones: list[tzinfo] = []
+_zones: list[tzinfo] = [UTC]
 
 
 def parse(value: object) -> datetime:
     """Read ISO text, or epoch seconds or milliseconds. Raises ValueError for anything else."""
     if isinstance(value, str):
-        if not (len(value) > 8 and value[:9].isdigit()):
+        if value[4:5] == "-" or not value[:9].isdigit() or len(value) < 9:
             try:
                 return datetime.fromisoformat(value)
             except ValueError:
@@ -50,8 +50,14 @@ def zone_number(zone: tzinfo) -> int:
     return _zones.index(zone)
 
 
-@functools.lru_cache(maxsize=2048)  # a claim reads each row's time twice
-def in_numbered_zone(value: object, zone: int) -> float | None:
+def in_numbered_zone(value: Any, zone: int) -> float | None:
+    """Like `instant(parse(value))`, for SQLite to call. None if it can't be read."""
+    if not zone:
+        try:  # the usual case, which every claimed row passes through
+            if value[4] == "-":
+                return (datetime.fromisoformat(value) - _EPOCH).total_seconds()
+        except (TypeError, ValueError, IndexError):
+            pass
     try:
         return instant(parse(value), _zones[zone])
     except (ValueError, OverflowError):
@@ -97,6 +103,12 @@ def spell(now: float, like: object, zone: tzinfo) -> str | int | float:
         return moment.date().isoformat()
     digits = f".{moment.microsecond:06}".ljust(len(fraction), "0")[: len(fraction)]
     return f"{moment:%Y-%m-%d}{separator}{moment:%H:%M:%S}{digits}{suffix}"
+
+
+def pattern(like: str) -> str:
+    """A GLOB pattern for times that are spelt just as `like` is."""
+    offset = like[16:].lstrip("0123456789:.")
+    return like[0] + re.sub(r"\d", "?", like[1 : len(like) - len(offset)]) + offset
 
 
 def minute(wall_seconds: float, separator: str) -> str:

@@ -116,9 +116,10 @@ class Ledger:
         sql, self._mark_like = self.sql, mark_spelling(tx, self.sql)
         params = sql.many([], **self.lease(0), **self.window(tx), **self.mark(tx), unreadable=0)
         for statement in (sql.insert, sql.mark, sql.renew, sql.forget):
-            # EXPLAIN on SQLite, where a write would have to wait for the lock.
-            explain = "EXPLAIN " if self.link.engine.name == "sqlite" else ""
-            tx.run(explain + statement, params).close()
+            if self.link.engine.name == "sqlite":  # where a write would have to wait for the lock
+                tx.rows(f"EXPLAIN {statement}", params)
+            else:
+                tx.count(statement, params)
 
     def run(self, work: Callable[[Tx], T], **options: Any) -> T:
         """Run a transaction. If a table or column has gone, look at the table afresh first."""
@@ -140,7 +141,7 @@ class Ledger:
         tx.write()
         for token, keys in self.held().items():
             params = self.sql.many(keys, **self.lease(token), **self.window(tx), unreadable=0)
-            tx.run(self.sql.insert, params)
+            tx.count(self.sql.insert, params)
 
     def now(self, tx: Tx, *, within: float = 1) -> float:
         """The database's time, from a reading at most `within` seconds old. Never ahead of it."""
@@ -148,7 +149,7 @@ class Ledger:
             return self.link.clock()
         read_at, reading = self._clock
         if time.monotonic() - read_at >= within:
-            reading = float(tx.run(f"SELECT {self.sql.clock}").scalar_one())
+            reading = float(tx.scalar(f"SELECT {self.sql.clock}"))
             self._clock = time.monotonic(), reading
             return reading
         return reading + time.monotonic() - read_at
@@ -168,18 +169,18 @@ class Ledger:
     def lock(self, tx: Tx, keys: Collection[Key]) -> dict[Key, tuple[bool, int | None]]:
         """Lock the rows that no one else has. For each: whether it is wanted, and is due."""
         tx.write()
-        rows = tx.run(self.sql.lock, self.sql.many(keys, **self.window(tx))).all()
+        rows = tx.rows(self.sql.lock, self.sql.many(keys, **self.window(tx)))
         return {key: row[-2:] for key, row in zip(self.sql.keys_of(rows), rows, strict=True)}
 
     def entries(self, tx: Tx, keys: Collection[Key]) -> dict[Key, Entry]:
-        rows = tx.run(self.sql.entries, self.sql.many(keys, **self.window(tx))).all()
+        rows = tx.rows(self.sql.entries, self.sql.many(keys, **self.window(tx)))
         width = len(self.sql.table.keys)
         return {k: Entry(*row[width:]) for k, row in zip(self.sql.keys_of(rows), rows, strict=True)}
 
     def renew(self, holds: dict[int, list[Key]], tx: Tx) -> None:
         tx.write()
         for token, keys in holds.items():
-            tx.run(self.sql.renew, self.sql.many(keys, **self.lease(token)))
+            tx.count(self.sql.renew, self.sql.many(keys, **self.lease(token)))
 
     def reread(self, token: int, key: Key) -> Any:
         """Return a claimed row as it is now, or None if it is no longer due or no longer held."""
@@ -189,14 +190,12 @@ class Ledger:
             query = (
                 f"SELECT {sql.entry('entry.token')}, {sql.entry(sql.changed)} "
                 f"FROM {sql.table.name} WHERE {sql.among} AND {sql.still_pending} "
-                f"AND {sql.table.where} AND {sql.due} = 1"
+                f"AND {sql.table.where} AND {sql.due}"
             )
-            found = tx.run(
-                query, sql.many([key], **self.window(tx, self.now(tx, within=0)))
-            ).first()
-            if found is None or found[0] != token:
+            found = tx.rows(query, sql.many([key], **self.window(tx, self.now(tx, within=0))))
+            if not found or found[0][0] != token:
                 return None
-            if found[1] and not self._note_edit(tx, token, key):
+            if found[0][1] and not self._note_edit(tx, token, key):
                 return None
             return self.rows.load(tx, [key])[0]
 
@@ -212,18 +211,20 @@ class Ledger:
             f"UPDATE {sql.ledger} SET seen = (SELECT {sql.seen} {row}), "
             f"digest = (SELECT {sql.digest} {row}) WHERE {sql.one_entry} AND token = :token"
         )
-        return bool(tx.run(update, sql.many([key], **sql.one(key), token=token)).rowcount)
+        return bool(tx.count(update, sql.many([key], **sql.one(key), token=token)))
 
-    def sweep(self, tx: Tx) -> None:
-        """Delete entries whose rows the application has deleted or marked itself."""
+    def sweep(self, tx: Tx) -> bool:
+        """Delete entries whose rows the application has deleted or marked. True if any were."""
         sql = self.sql
         # Long expired, so that a holder that is only late still finds its entry.
         unheld = f"(token IS NULL OR held_until < {sql.clock} - 3600)"
         query = (
             f"SELECT {sql.entry_keys} FROM {sql.ledger} entry WHERE {unheld} AND coalesce("
             f"(SELECT NOT {sql.still_pending} AND entry.digest LIKE '{sql.stage},%' "
-            f"FROM {sql.table.name} WHERE {sql.same}), 1 = 1) LIMIT 10000"
+            f"FROM {sql.table.name} WHERE {sql.same}), 1 = 1) LIMIT 1000"
         )
-        if keys := sql.keys_of(tx.run(query).all()):
+        if keys := sql.keys_of(tx.rows(query)):
             tx.write()
-            tx.run_each(f"{sql.forget_one} AND {unheld}", [sql.one(key) for key in keys])
+            for key in keys:
+                tx.count(f"{sql.forget_one} AND {unheld}", sql.one(key))
+        return bool(keys)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import socket
@@ -26,7 +27,12 @@ from looper.outbox.spec import Spec
 T = TypeVar("T")
 
 _IDLE_SECONDS = 5
-_text = functools.lru_cache(maxsize=512)(text)
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(sql: str, dialect: Any) -> tuple[str, list[str], bool]:
+    compiled = text(sql).compile(dialect=dialect)
+    return str(compiled), list(compiled.positiontup or compiled.params), bool(compiled.positional)
 
 
 class Busy(LooperError):
@@ -34,19 +40,49 @@ class Busy(LooperError):
 
 
 class Tx:
-    """One transaction."""
+    """One transaction.
+
+    Looper's own statements go straight to the driver's cursor: for a claim of one row,
+    SQLAlchemy's work on each would take longer than the database's.
+    """
 
     def __init__(self, link: "Link", connection: Connection) -> None:
         self.connection = connection
         self._link = link
 
-    def run(self, sql: str, params: dict[str, Any] | None = None) -> Any:
-        return self.connection.execute(_text(sql), {**(params or {}), "clock": self._link.clock()})
+    def rows(self, sql: str, params: dict[str, Any] | None = None) -> Sequence[Any]:
+        """Run a query, written with `:name` parameters, and return its rows as tuples."""
+        rows: Sequence[Any] = self._guard(self._execute, sql, params or {}, True)
+        return rows
 
-    def run_each(self, sql: str, params: Sequence[dict[str, Any]]) -> None:
-        if params:
-            clock = self._link.clock()
-            self.connection.execute(_text(sql), [{**each, "clock": clock} for each in params])
+    def scalar(self, sql: str, params: dict[str, Any] | None = None) -> Any:
+        return next((row[0] for row in self.rows(sql, params)), None)
+
+    def count(self, sql: str, params: dict[str, Any] | None = None) -> int:
+        """Run a write, and return how many rows it matched."""
+        return int(self._guard(self._execute, sql, params or {}, False))
+
+    def commit(self) -> None:
+        self._guard(raw(self.connection).commit)
+
+    def _execute(self, sql: str, params: dict[str, Any], fetch: bool) -> Any:
+        statement, names, positional = _compile(sql, self.connection.dialect)
+        values = [self._link.clock() if name == "clock" else params[name] for name in names]
+        cursor = self._link.dialect.cursor(self.connection)
+        cursor.execute(statement, values if positional else dict(zip(names, values, strict=True)))
+        return cursor.fetchall() if fetch else cursor.rowcount
+
+    def _guard(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Raise the driver's errors as SQLAlchemy would."""
+        dialect: Any = self.connection.dialect
+        try:
+            return function(*args)
+        except dialect.loaded_dbapi.Error as error:
+            if gone := dialect.is_disconnect(error, self.connection.connection, None):
+                self.connection.invalidate()
+            raise DBAPIError.instance(
+                None, None, error, dialect.loaded_dbapi.Error, True, gone, dialect
+            ) from None
 
     def write(self) -> None:
         """Call before the first write, and before the reads that it depends on."""
@@ -57,6 +93,7 @@ class Link:
     """Runs transactions on a connection that someone else owns, inside any they have open."""
 
     shared = True
+    _savepoints = itertools.count()
 
     def __init__(self, bind: Engine | Connection, clock: Callable[[], float] | None = None) -> None:
         self.engine = bind.engine
@@ -74,7 +111,12 @@ class Link:
         # Kept as long as the pool: giving it back would roll back the application's work.
         kept = vars(self.engine.pool).setdefault("_looper", threading.local())
         if not hasattr(kept, "connection"):
-            kept.connection = self._bind.connect()
+            # Without the engine's listeners, so that this begins nothing in the database. It
+            # keeps SQLAlchemy from ending a transaction that the application has open.
+            kept.connection = Engine(
+                self.engine.pool, self.engine.dialect, self.engine.url
+            ).connect()
+            kept.connection.begin()
         connection: Connection = kept.connection
         return connection
 
@@ -86,20 +128,17 @@ class Link:
     def atomic(self) -> contextlib.ExitStack:
         connection, stack = self.connection, contextlib.ExitStack()
         self.dialect.adopt(connection)
-        if connection.in_transaction():
-            stack.enter_context(connection.begin_nested())
-        elif getattr(raw(connection), "in_transaction", False):
-            # In-memory SQLite: the application has a transaction open on this same connection.
-            raw(connection).execute("SAVEPOINT looper")
-            stack.push(self._end_savepoint)
-        else:
+        if not connection.in_transaction():
             stack.enter_context(connection.begin())
+        # On SQLite this also begins and commits, if the application has no transaction open.
+        connection.exec_driver_sql("SAVEPOINT " + (name := f"looper_{next(self._savepoints)}"))
+        stack.push(functools.partial(self._end_savepoint, name))
         return stack
 
-    def _end_savepoint(self, failed: object, *_: object) -> None:
+    def _end_savepoint(self, name: str, failed: object, *_: object) -> None:
         if failed:
-            raw(self.connection).execute("ROLLBACK TO looper")
-        raw(self.connection).execute("RELEASE looper")
+            self.connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {name}")
+        self.connection.exec_driver_sql(f"RELEASE SAVEPOINT {name}")
 
     def close(self) -> None:
         """Close the connections that this link opened and is not using."""
@@ -137,7 +176,6 @@ class PrivateLink(Link):
         work: Callable[[Tx], T],
         *,
         wait: float = 5,
-        impatient: bool = False,
         overdue: Callable[[float], bool] | None = None,
         **_: Any,
     ) -> T:
@@ -158,7 +196,7 @@ class PrivateLink(Link):
             except IndexError:
                 use, reused = self._open(late), False
             try:
-                return self._transact(use, work, impatient, late)
+                return self._transact(use, work, late)
             except DBAPIError as error:
                 if (
                     error.connection_invalidated
@@ -182,17 +220,15 @@ class PrivateLink(Link):
         finally:
             self._overdue = None
 
-    def _transact(
-        self, use: _Use, work: Callable[[Tx], T], impatient: bool, late: Callable[[float], bool]
-    ) -> T:
+    def _transact(self, use: _Use, work: Callable[[Tx], T], late: Callable[[float], bool]) -> T:
         connection = use.connection
         use.since, use.overdue = time.monotonic(), late
         try:
             with self._turn or contextlib.nullcontext():
                 try:
-                    self.dialect.begin(connection, self.patience, impatient)
-                    result = work(Tx(self, connection))
-                    connection.commit()
+                    self.dialect.begin(connection)
+                    result = work(tx := Tx(self, connection))
+                    tx.commit()
                     return result
                 except BaseException:
                     _roll_back(connection)
@@ -221,6 +257,8 @@ class PrivateLink(Link):
         try:
             self.dialect.prepare(connection, self.patience)
             connection.commit()
+            # Left open for good, so that nothing of SQLAlchemy's ends the real transactions.
+            connection.begin()
         except BaseException:
             hang_up(connection)
             raise
@@ -264,9 +302,8 @@ def _close_unwanted(opened: "futures.Future[_Use]") -> None:
 
 def _roll_back(connection: Connection) -> None:
     try:
-        connection.rollback()
         if not connection.invalidated:
-            raw(connection).rollback()  # after a failed COMMIT, SQLAlchemy sends none
+            raw(connection).rollback()
     except Exception:
         connection.invalidate()
 

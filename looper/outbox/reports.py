@@ -69,12 +69,12 @@ def status(ledger: Ledger, tx: Tx) -> Status:
         )
     timed = f"AND {sql.times.sql} IS NOT NULL" if sql.times else ""
     query = (
-        f"SELECT coalesce({state}, CASE {sql.due} WHEN 0 THEN 'scheduled' ELSE 'due' END), "
+        f"SELECT coalesce({state}, CASE WHEN NOT {sql.due} THEN 'scheduled' ELSE 'due' END), "
         f"count(*), min({sql.times.seconds if sql.times else 'NULL'}), min({held}) "
         f"FROM {sql.table.name} WHERE {sql.pending} AND {sql.table.where} {timed} GROUP BY 1"
     )
     counts, lag = dict.fromkeys(("due", "scheduled", "running", "retrying", "parked"), 0), 0.0
-    for name, count, oldest, ready_since in tx.run(query, params):
+    for name, count, oldest, ready_since in tx.rows(query, params):
         counts["due" if name == "ready" else name] += count
         if name == "due" and oldest is not None:
             lag = max(lag, params["reading"] - float(oldest))
@@ -91,21 +91,19 @@ def failures(
     if not ledger.exists:
         return []
     chosen = f"AND {sql.among_entries}" if keys else ""
-    rows = tx.run(
+    rows = tx.rows(
         f"SELECT {sql.entry_keys}, attempts, error, held_until FROM {sql.ledger} entry "
         f"WHERE {_waiting(ledger)} AND error IS NOT NULL {chosen} "
         f"ORDER BY held_until DESC, {sql.entry_keys} {'' if limit is None else f'LIMIT {limit:d}'}",
         sql.many([_stored(ledger, key) for key in keys]),
-    ).all()
+    )
     return [
         Failure(
             key=ledger.rows.public_key(key),
-            attempts=row.attempts,
-            error=unpack_error(row.error) or "",
-            parked=row.held_until >= PARKED,
-            retry_at=None
-            if row.held_until >= PARKED
-            else datetime.fromtimestamp(row.held_until, UTC),
+            attempts=row[-3],
+            error=unpack_error(row[-2]) or "",
+            parked=row[-1] >= PARKED,
+            retry_at=None if row[-1] >= PARKED else datetime.fromtimestamp(row[-1], UTC),
         )
         for key, row in zip(sql.keys_of(rows), rows, strict=True)
     ]
@@ -117,11 +115,11 @@ def retry(ledger: Ledger, tx: Tx, keys: Sequence[Any]) -> int:
         return 0
     chosen = sql.among_entries if keys else "error IS NOT NULL"
     query = f"SELECT {sql.entry_keys} FROM {sql.ledger} entry WHERE {_waiting(ledger)} AND {chosen}"
-    found = sql.keys_of(tx.run(query, sql.many([_stored(ledger, key) for key in keys])).all())
+    found = sql.keys_of(tx.rows(query, sql.many([_stored(ledger, key) for key in keys])))
     tx.write()
     delete = f"DELETE FROM {sql.ledger} WHERE {sql.among_entries} AND token IS NULL"
     return sum(
-        tx.run(delete, sql.many(found[start : start + 1000])).rowcount
+        tx.count(delete, sql.many(found[start : start + 1000]))
         for start in range(0, len(found), 1000)
     )
 

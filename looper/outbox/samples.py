@@ -18,7 +18,7 @@ def _sample(tx: Tx, sql: Statements, column: str, condition: str) -> Any:
     for direction in ("DESC", "ASC"):
         order = ", ".join(f"{sql.table.column(key)} {direction}" for key in sql.table.keys)
         some = f"SELECT {column} AS v FROM {sql.table.name} ORDER BY {order} LIMIT 1000"
-        value = tx.run(f"SELECT v FROM ({some}) sample WHERE {condition} LIMIT 1").scalar()
+        value = tx.scalar(f"SELECT v FROM ({some}) sample WHERE {condition} LIMIT 1")
         if value is not None:
             return value
     return None
@@ -30,7 +30,7 @@ def check_values(tx: Tx, sql: Statements) -> None:
     if table.dialect.engine.name != "sqlite":
         return
     for key in table.keys:
-        if tx.run(f"SELECT 1 FROM {table.name} WHERE {table.column(key)} IS NULL LIMIT 1").first():
+        if tx.rows(f"SELECT 1 FROM {table.name} WHERE {table.column(key)} IS NULL LIMIT 1"):
             raise ConfigError(
                 f"table {table.label!r} has rows whose key {key.name!r} is NULL; fill them in, and "
                 "declare the column INTEGER PRIMARY KEY to have SQLite number new rows"

@@ -46,7 +46,7 @@ def settle(
                     ledger,
                     lambda tx: _mark_all(ledger, tx, token, outcomes),
                     report,
-                    options | {"impatient": True},
+                    options,
                 )
                 return
             except DBAPIError as error:
@@ -77,12 +77,12 @@ def _mark_all(ledger: Ledger, tx: Tx, token: int, outcomes: dict[Key, Outcome]) 
     sql = ledger.sql
     params = sql.many(outcomes, token=token, **ledger.mark(tx))
     tx.write()
-    mark = sql.dialect.without_waiting(sql.mark_untouched)
-    if mark is None and len(ledger.lock(tx, outcomes)) < len(outcomes):
+    mark, forget = sql.quick
+    impatient = sql.dialect.without_waiting(mark)
+    if impatient is None and len(ledger.lock(tx, outcomes)) < len(outcomes):
         raise _Touched
-    # The mark's own look at the token may be out of date. The delete's is not.
-    for statement in (mark or sql.mark_untouched, sql.forget_held):
-        if tx.run(statement, params).rowcount != len(outcomes):
+    for statement in (impatient or mark, forget):
+        if tx.count(statement, params) != len(outcomes):
             raise _Touched
 
 
@@ -129,13 +129,13 @@ def write(
     locked = ledger.lock(tx, outcomes)
     # Read after the lock, which everyone who changes a token takes first.
     entries = ledger.entries(tx, outcomes)
-    busy, lost, mark, forget, gone, put_back = set(), set(), [], [], [], []
+    busy, lost, mark, forget = set(), set(), [], []
     for key, outcome in outcomes.items():
         entry = entries.get(key)
         if entry is None or entry.token != token:
             lost.add(key)
         elif not entry.row_exists:
-            gone.append(sql.one(key))
+            tx.count(sql.forget_one, sql.one(key))
         elif key not in locked:
             busy.add(key)
         elif not entry.pending or (outcome.kind is Kind.RELEASED and entry.attempts == 1):
@@ -143,19 +143,17 @@ def write(
         elif _is_replaced(ledger, key, entry, outcome):
             log.info("row.replaced", table=ledger.label, key=ledger.rows.public_key(key))
             state = _state(ledger, tx, entry, Outcome(Kind.POSTPONED)) | {"replaced": 1}
-            put_back.append(sql.one(key) | state)
+            tx.count(sql.put_back, sql.one(key) | state)
         elif outcome.kind is Kind.DELIVERED:
             forget.append(key)
             if not (entry.moved and entry.in_future):
                 mark.append(key)
         else:
-            put_back.append(sql.one(key) | _state(ledger, tx, entry, outcome))
+            tx.count(sql.put_back, sql.one(key) | _state(ledger, tx, entry, outcome))
     if forget:
-        tx.run(sql.forget, sql.many(forget))
-    if mark and tx.run(sql.mark, sql.many(mark, **ledger.mark(tx))).rowcount != len(mark):
+        tx.count(sql.forget, sql.many(forget))
+    if mark and tx.count(sql.mark, sql.many(mark, **ledger.mark(tx))) != len(mark):
         raise _Ignored("the update changed no row")
-    tx.run_each(sql.forget_one, gone)
-    tx.run_each(sql.put_back, put_back)
     return busy, lost
 
 

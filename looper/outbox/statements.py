@@ -47,13 +47,10 @@ class Statements:
         # NOT EXISTS would be planned as a join, which scans the ledger.
         free = f"entry.held_until <= {clock} OR (entry.token IS NULL AND {self.changed})"
         self.free = f"coalesce({self.entry(free)}, 1 = 1)"
-        # 1 if the time has come, 0 if not, NULL if it can't be read.
-        self.due = "1"
-        if self.times:
-            self.due = (
-                f"CASE WHEN {self.times.sql} IS NULL THEN 0 "
-                f"ELSE CASE {self.times.passed} WHEN 1 = 1 THEN 1 WHEN 1 = 0 THEN 0 END END"
-            )
+        # Whether the time has come, or NULL if it can't be read.
+        self.due = (
+            f"({self.times.sql} IS NOT NULL AND {self.times.passed})" if self.times else "(1 = 1)"
+        )
         self.size = self._size()
 
         self._by_key = f"{table.name} {dialect.by_key} WHERE {self.among}"
@@ -103,7 +100,7 @@ class Statements:
         return (
             f"SELECT {', '.join(named)}, {self.position} AS looper_at, {self.size} AS looper_size"
             f"{extra} FROM {self.table.name} WHERE {self.pending} AND {self.table.where} "
-            f"AND {condition} AND coalesce({self.due}, 1) = 1 AND {self.free} "
+            f"AND {condition} AND {self.free} "
             f"ORDER BY {order} LIMIT :limit"
         )
 
@@ -114,7 +111,12 @@ class Statements:
         last = f"{self.entry('1')} = 1 ORDER BY {self._descending}"
         if times:
             at, order = times.stored(":at"), f"{times.sql}, {self.keys}"
-            reached = f"{times.sql} <= {times.stored(':high')}"
+            # A time that can't be read is a candidate too, so that it gets reported.
+            due = f"coalesce({self.due}, 1 = 1)"
+            reached = (
+                f"{times.sql} <= {times.stored(':high')} "
+                f"AND CASE WHEN {times.sql} < {times.stored(':low')} THEN 1 = 1 ELSE {due} END"
+            )
             scans = {
                 "top": (reached, order),
                 "ties": (f"{times.sql} = {at} AND {after_key}", self.keys),
@@ -123,7 +125,7 @@ class Statements:
                     f"{times.sql} >= {at} AND ({times.sql} > {at} OR {after_key}) AND {reached}",
                     order,
                 ),
-                "sorted": ("1 = 1", f"coalesce({times.seconds}, 0), {self.keys}"),
+                "sorted": (due, f"coalesce({times.seconds}, 0), {self.keys}"),
             }
             last = (
                 f"{reached} AND {self.entry('1')} = 1 ORDER BY {times.sql} DESC, {self._descending}"
@@ -141,7 +143,7 @@ class Statements:
         held = f":token, :holder, {clock} + :expiry, 1, 0, 0, 0"
         self.insert = self.dialect.insert_new.format(
             f"{into} {self.keys}, {self.seen}, {self.digest}, {held} FROM {self._by_key} "
-            f"AND {self.still_pending} AND {table.where} AND coalesce({self.due}, :unreadable) = 1 "
+            f"AND {self.still_pending} AND {table.where} AND coalesce({self.due}, :unreadable = 1) "
             + self.dialect.lock_rows
         )
         self.fused = {}
@@ -157,7 +159,7 @@ class Statements:
                     "(SELECT *, sum(looper_size) OVER (ROWS UNBOUNDED PRECEDING) AS bytes "
                     "FROM found) f WHERE bytes - looper_size < :bytes), "
                     f"won AS (INSERT {into} {names}, seen, digest, {held} FROM fitting "
-                    "WHERE due = 1 ON CONFLICT DO NOTHING RETURNING 1) "
+                    "WHERE due ON CONFLICT DO NOTHING RETURNING 1) "
                     f"SELECT {names}, looper_at, looper_size, (SELECT count(*) FROM won) "
                     "FROM fitting"
                 )
@@ -170,7 +172,7 @@ class Statements:
             f"SELECT {self.entry_keys}, entry.token, entry.held_until <= {clock}, entry.attempts, "
             f"entry.flagged, entry.deaths, entry.replaced, entry.digest, {self.digest}, "
             f"entry.seen <> {self.seen}, {table.column(table.keys[0])} IS NOT NULL, "
-            f"{self.still_pending}, {self.position} IS NOT NULL AND {self.due} = 0 "
+            f"{self.still_pending}, {self.position} IS NOT NULL AND NOT {self.due} "
             f"FROM {self.ledger} entry LEFT JOIN {table.name} {self.dialect.by_key} ON {self.same} "
             f"WHERE {self.dialect.among([f'entry.{n}' for n in self._key_names], table.keys)}"
         )
@@ -203,9 +205,6 @@ class Statements:
             f"SET {dialect.quote(table.delivered.name)} = {value} "
             f"WHERE {self.among} AND {self.still_pending}"
         )
-        self.mark_untouched = (
-            f"{self.mark} AND {self.entry(f'entry.token = :token AND NOT {self.changed}')}"
-        )
         self.forget = f"DELETE FROM {self.ledger} WHERE {self.among_entries}"
         if dialect.by_key:
             # MariaDB scans a small ledger despite FORCE INDEX, and deadlocks on others' entries.
@@ -214,7 +213,14 @@ class Statements:
                 f"STRAIGHT_JOIN {self.ledger} entry {dialect.by_key} "
                 f"ON {self.same} WHERE {self.among}"
             )
-        self.forget_held = f"{self.forget} AND {'entry.' if dialect.by_key else ''}token = :token"
+        # These two settle rows that are still held and unchanged, if both match every one.
+        if dialect.by_key:
+            self.quick = self.mark, f"{self.forget} AND entry.token = :token AND NOT {self.changed}"
+        else:
+            self.quick = (
+                f"{self.mark} AND {self.entry(f'NOT {self.changed}')}",
+                f"{self.forget} AND token = :token",
+            )
         self.forget_one = f"DELETE FROM {self.ledger} WHERE {self.one_entry}"
         # The token goes, or a late renewal would shorten the wait or un-park the row.
         self.put_back = (

@@ -65,7 +65,7 @@ class Typed(Times):
         reading, skipped_from, skipped_to = instants.passed(now, self.zone)
         return {
             "reading": reading,
-            "low": reading,
+            "low": min(reading, skipped_from or reading),
             "high": reading,
             "skipped_from": skipped_from,
             "skipped_to": skipped_to,

@@ -1,7 +1,10 @@
 """Keep the slots fed: decide when to claim, and how many."""
 
+import functools
 import math
 import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from looper.control import Control
@@ -23,6 +26,10 @@ class Dispatcher:
         self._rate = rate
         self._allowance, self._allowed_at = 1.0, time.monotonic()
         self._ahead = 0
+        self._fits = 0.0
+        self._racing = False
+        self._claimers = ThreadPoolExecutor(2, "looper-claim")
+        self._coming: deque[Future[tuple[Batch, list[Ticket]]]] = deque()
         self._measured = (0, 0.0)
         self._suspect: tuple[Ticket, bool] | None = None  # and whether it must run alone
         self._options: dict[str, Any] = {
@@ -38,12 +45,12 @@ class Dispatcher:
         self._adapt()
         busy = slots.open
         free = len(slots.slots) - busy
-        waiting = FRESH_SECONDS / 2 if slots.ready else math.inf
+        waiting = FRESH_SECONDS / 2 if slots.ready or self._coming else math.inf
         if self._suspect and self._suspect[0].key not in self._suspect[0].hold.keys:
             self._suspect = None
         # Finished rows that aren't recorded yet would run again after a crash: bound them.
         unsettled = keeper.holding - busy
-        if unsettled > 2 * MAX_AHEAD:
+        if unsettled > 3 * MAX_AHEAD:
             return FRESH_SECONDS
         if (free <= 0 and len(slots.ready) > slots.low_water) or (
             self._suspect and self._suspect[1]
@@ -55,20 +62,34 @@ class Dispatcher:
             return min(waiting, refill, sleep)
 
         claimer = keeper.claimer
-        if claimer.suspects and not self._suspect and free > 0:
+        if claimer.suspects and not (self._suspect or self._coming) and free > 0:
             if busy and next(iter(claimer.suspects.values())):
                 return min(waiting, sleep)  # let the slots empty for its last attempt
             batch = claimer.claim_suspect(**self._options)
-            self._suspect = next(((t, batch.alone) for t in self._give(batch)), None)
+            self._give(tickets := issue(keeper, batch))
+            self._suspect = (tickets[0], batch.alone) if tickets else None
             return 0
-        idle = not (busy or unsettled)
-        batch = claimer.claim(
-            want, thorough=thorough and idle, max_bytes=MAX_BYTES, **self._options
-        )
-        self._give(batch)
+        idle = not (busy or unsettled or self._coming)
+        claim = functools.partial(self._claim, want, thorough and idle)
+        if self._racing and want >= MAX_AHEAD:
+            # One claim reads its rows and commits while the next looks for more.
+            self._coming.append(self._claimers.submit(claim))
+            if len(self._coming) < 2:
+                return 0
+            claim = self._coming.popleft().result
+        elif self._coming:
+            claim = self._coming.popleft().result
+        self._racing = False
+        batch, tickets = claim()
+        self._racing = len(batch.keys) >= MAX_AHEAD
+        self._give(tickets)
         if batch.bytes <= 0:
             self._ahead = min(self._ahead, len(batch.keys))
-        if not batch.room or (claimer.suspects and not self._suspect and free > len(batch.keys)):
+        if (
+            not batch.room
+            or self._coming
+            or (claimer.suspects and not self._suspect and free > len(batch.keys))
+        ):
             return 0
         if thorough:
             self.exhausted = idle and not batch.keys
@@ -77,12 +98,28 @@ class Dispatcher:
             claimer.tidy(**self._options)
         return min(waiting, claimer.next_due(sleep, **self._options))
 
-    def _give(self, batch: Batch) -> list[Ticket]:
-        tickets = issue(self._keeper, batch)
+    def _claim(self, limit: int, thorough: bool) -> tuple[Batch, list[Ticket]]:
+        claimer = self._keeper.claimer
+        batch = claimer.claim(limit, thorough=thorough, max_bytes=MAX_BYTES, **self._options)
+        return batch, issue(self._keeper, batch)
+
+    def _give(self, tickets: list[Ticket]) -> None:
         self._allowance -= len(tickets)
-        self._slots.low_water = self._ahead // 2
+        self._slots.low_water = int(min(self._ahead, self._fits / 2))
         self._slots.give(tickets)
-        return tickets
+
+    def take_back(self) -> None:
+        """Give back every row that has not started."""
+        self._racing = False
+        self._slots.take_back()
+        while self._coming:
+            if (coming := self._coming.popleft()).exception() is None:
+                for ticket in coming.result()[1]:
+                    ticket.give_back()
+
+    def close(self) -> None:
+        self.take_back()
+        self._claimers.shutdown()
 
     def _adapt(self) -> None:
         """Claim further ahead while handlers are quick, and hand back rows stuck behind one."""
@@ -94,14 +131,14 @@ class Dispatcher:
         finished = sum(slot.finished for slot in slots.slots)
         seconds = sum(slot.seconds for slot in slots.slots)
         if stuck and slots.open - len(slots.ready) >= len(slots.slots):
-            slots.take_back()
+            self.take_back()
             self._ahead = 0
         elif finished - self._measured[0] > self._ahead // 4:
             each = (seconds - self._measured[1]) / (finished - self._measured[0])
-            fits = (
+            self._fits = (
                 len(slots.slots) * _AHEAD_SECONDS / max(each, 1e-9) if each < _SLOW_SECONDS else 0
             )
-            self._ahead = int(min(fits, MAX_AHEAD, max(2 * self._ahead, len(slots.slots))))
+            self._ahead = int(min(self._fits, MAX_AHEAD, max(2 * self._ahead, len(slots.slots))))
         else:
             return
         self._measured = finished, seconds

@@ -92,6 +92,7 @@ class Run:
         if not self._drain:
             stack.callback(wakeups.watch(ledger, control.wake))
         self._dispatcher = Dispatcher(keeper, self._slots, control, worker.rate)
+        stack.callback(self._dispatcher.close)
         return 0
 
     def _turn(self) -> object:
@@ -106,8 +107,8 @@ class Run:
             self._control.wait(delay)
         elif delay:
             self._control.rest(delay)
-        if self._slots and self._control.paused:
-            self._slots.take_back()
+        if self._dispatcher and self._control.paused:
+            self._dispatcher.take_back()
         return AGAIN
 
     def _guarded(self, step: Callable[[], float]) -> float:

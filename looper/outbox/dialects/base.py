@@ -52,8 +52,14 @@ class Dialect(abc.ABC):
     def prepare(self, connection: Connection, patience: float) -> None:
         """Set up a connection that only Looper uses, and check the server's version."""
 
-    def begin(self, connection: Connection, patience: float, impatient: bool) -> None:  # noqa: B027
-        """Start one of Looper's own transactions. If `impatient`, don't wait for row locks."""
+    def begin(self, connection: Connection) -> None:  # noqa: B027
+        """Start a transaction on such a connection."""
+
+    def cursor(self, connection: Connection) -> Any:
+        """A cursor that gives tuples, kept for the life of the connection."""
+        if (cursor := connection.info.get("looper_cursor")) is None:
+            cursor = connection.info["looper_cursor"] = raw(connection).cursor()
+        return cursor
 
     def before_writing(self, connection: Connection) -> None:  # noqa: B027
         """Take the write lock, where there is only one."""
@@ -94,7 +100,7 @@ class Dialect(abc.ABC):
         return f"concat_ws(',', {', '.join(parts)})"
 
     def without_waiting(self, update: str) -> str | None:
-        """`update`, made to fail on a locked row when impatient. None where it can't be."""
+        """`update`, made to give up quickly on a locked row. None where it can't be."""
         return update
 
     @abc.abstractmethod

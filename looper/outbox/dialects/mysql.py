@@ -82,6 +82,7 @@ class MySQL(Dialect):
         return f"length({sql})"
 
     def without_waiting(self, update: str) -> str | None:
+        # Not for the whole session: with no wait, MariaDB's SKIP LOCKED fails on a locked row.
         return f"SET STATEMENT innodb_lock_wait_timeout = 0 FOR {update}" if self._mariadb else None
 
     def trouble(self, error: DBAPIError) -> Trouble:

@@ -1,4 +1,4 @@
-"""PostgreSQL. Nothing outlives a transaction, so PgBouncer in transaction mode works."""
+"""PostgreSQL. Behind a pooler nothing outlives a transaction, so PgBouncer works in any mode."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,6 +13,17 @@ from looper.outbox.dialects.base import Dialect, Key, Trouble, escape, raw
 _MISTAKE = re.compile(
     "authentication failed|does not exist|pg_hba.conf|no password supplied|no such (user|database)"
     "|invalid (connection option|dsn)|permission denied"
+)
+_SETTINGS = (
+    # A queue's statistics are always stale, and make a scan or a sort of it look cheap. A plan
+    # that was prepared while the ledger was empty would go on scanning it once it is full.
+    "enable_seqscan = off",
+    "enable_bitmapscan = off",
+    "enable_sort = off",
+    "jit = off",
+    "plan_cache_mode = force_generic_plan",
+    # Under deadlock_timeout, so that the application is never chosen as the victim.
+    "lock_timeout = 50",
 )
 
 
@@ -30,21 +41,29 @@ class PostgreSQL(Dialect):
     def prepare(self, connection: Connection, patience: float) -> None:
         self._require("PostgreSQL", (12,))
         raw(connection).autocommit = False
+        settings = [
+            *_SETTINGS,
+            f"idle_in_transaction_session_timeout = {min(patience, 3600) * 1000:.0f}",
+        ]
+        # A pooler makes up the process id that it tells its clients.
+        told = raw(connection).info.backend_pid
+        pooled = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != told
         if self.engine.driver == "psycopg":
-            # A plan prepared while the ledger was empty scans it once it is full.
-            raw(connection).prepare_threshold = None
+            raw(connection).prepare_threshold = None if pooled else 1
+        if pooled:
+            connection.info["looper_begin"] = "; ".join(
+                [
+                    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",
+                    *(f"SET LOCAL {s}" for s in settings),
+                ]
+            )
+        else:
+            settings.append("default_transaction_isolation = 'read committed'")
+            connection.exec_driver_sql("; ".join(f"SET {setting}" for setting in settings))
 
-    def begin(self, connection: Connection, patience: float, impatient: bool) -> None:
-        connection.exec_driver_sql(
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-            # A queue's statistics are always stale, and make a scan or a sort of it look cheap.
-            "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
-            "SET LOCAL jit = off;"
-            # Under deadlock_timeout, so that the application is never chosen as the victim.
-            f"SET LOCAL lock_timeout = {10 if impatient else 500};"
-            # A frozen or cut-off worker must not keep rows locked.
-            f"SET LOCAL idle_in_transaction_session_timeout = {min(patience, 3600) * 1000:.0f}"
-        )
+    def begin(self, connection: Connection) -> None:
+        if statements := connection.info.get("looper_begin"):
+            connection.exec_driver_sql(statements)
 
     def complete(self, connection: Connection, table: Table) -> str | None:
         name = self.quote(table.schema, table.name).replace("\\:", ":")

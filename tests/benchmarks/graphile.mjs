@@ -1,0 +1,32 @@
+// Drains graphile-worker at its tuned settings. Usage: node graphile.mjs URL ROWS QUEUE CONCURRENCY
+import { Logger, makeWorkerUtils, run } from "graphile-worker";
+
+const [connectionString, ...numbers] = process.argv.slice(2);
+const [rows, size, concurrentJobs] = numbers.map(Number);
+const logger = new Logger(() => () => {});
+const utils = await makeWorkerUtils({ connectionString, logger });
+const sql = (text) => utils.withPgClient((client) => client.query(text));
+await utils.migrate();
+await sql(`SELECT count(*) FROM graphile_worker.add_jobs(ARRAY(
+  SELECT ('task', to_json(repeat('x', 100)), null, null, null, null, null, null)
+    ::graphile_worker.job_spec FROM generate_series(1, ${rows})))`);
+await sql("VACUUM ANALYZE");
+await sql("CHECKPOINT");
+
+let handled = 0, started, finish;
+const finished = new Promise((resolve) => (finish = resolve));
+const task = () => {
+  started ??= performance.now();
+  if (++handled === rows) finish();
+};
+const worker = { concurrentJobs, maxPoolSize: concurrentJobs + 1, localQueue: { size } };
+const preset = { worker: { ...worker, completeJobBatchDelay: 0, failJobBatchDelay: 0 } };
+const runner = await run({ connectionString, logger, taskList: { task }, preset });
+await finished;
+await runner.stop();
+const seconds = (performance.now() - started) / 1000;
+
+const left = await sql("SELECT count(*)::int AS n FROM graphile_worker._private_jobs");
+if (left.rows[0].n !== 0 || handled !== rows) throw new Error("not every job ran exactly once");
+await utils.release();
+console.log(rows / seconds);
