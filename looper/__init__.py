@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from looper.backoff import Backoff as Backoff
+    from looper.cli.script import main as main
     from looper.errors import ClaimLost as ClaimLost
     from looper.errors import ConfigError as ConfigError
     from looper.errors import GiveUp as GiveUp
@@ -35,6 +36,7 @@ _HOMES = {
     "Postpone": "errors",
     "Worker": "worker.worker",
     "current_claim": "outbox.claim",
+    "main": "cli.script",
     "next_for_delivery": "outbox.helper",
     "run_all": "loop",
 }

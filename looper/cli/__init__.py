@@ -1,0 +1,19 @@
+"""The `looper` command. It parses, calls and prints; `--help` must not import SQLAlchemy."""
+
+import click
+
+from looper.cli import daemons
+from looper.cli.common import Group
+
+
+@click.group(cls=Group)
+@click.version_option(package_name="looper-worker")
+def cli() -> None:
+    """Run, control and inspect loopers.
+
+    A TARGET is module:Class, file.py:Class, or a name under [tool.looper.daemons].
+    """
+
+
+for _command in daemons.COMMANDS:
+    cli.add_command(_command)

@@ -1,0 +1,119 @@
+"""What the commands share: targets, options, errors and output."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from looper import log
+from looper.errors import LooperError
+from looper.hosting.options import OPTIONS
+from looper.hosting.settings import Settings, all_settings, settings_for, settings_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Script:
+    """The context's `obj` under `looper.main`, where the script is the only target."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+
+class Group(click.Group):
+    """Turns a mistake into one line."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["context_settings"] = {"help_option_names": ["-h", "--help"]}
+        super().__init__(*args, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LooperError as error:
+            raise click.ClickException(log.clean(str(error))) from None
+        except click.UsageError as error:
+            if type(error).__name__ == "NoArgsIsHelpError":
+                raise
+            raise click.UsageError(error.format_message()) from None  # with no usage above it
+
+
+def with_options(*names: str) -> Callable[[F], F]:
+    """Add these hosting options to a command, or all of them."""
+
+    def decorate(command: F) -> F:
+        for name in reversed(names or OPTIONS):
+            option = OPTIONS[name]
+            command = click.option(flag(name), metavar=option.metavar, help=option.help)(command)
+        return command
+
+    return decorate
+
+
+def with_targets(command: F) -> F:
+    every = click.option("--all", "every", is_flag=True, help="All in [tool.looper.daemons].")
+    return click.argument("targets", metavar="TARGET...", nargs=-1)(every(command))
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def script() -> Script | None:
+    return click.get_current_context().find_object(Script)
+
+
+def chosen(targets: Sequence[str], every: bool = False, **options: Any) -> list[Settings]:
+    """The settings of the targets on the command line."""
+    if own := script():
+        if targets or every:
+            raise click.UsageError("this script is the target; name no other")
+        return [settings_of(own.source, **options)]
+    if every == bool(targets):
+        raise click.UsageError(
+            "give either targets or --all"
+            if every
+            else "give a TARGET: module:Class, file.py:Class, or a name in [tool.looper.daemons]"
+        )
+    found = all_settings(**options) if every else [settings_for(t, **options) for t in targets]
+    if len(found) > 1 and options.get("pid_file"):
+        raise click.UsageError("--pid-file is for one target; set each one's in pyproject.toml")
+    return found
+
+
+def say(text: str) -> None:
+    click.echo(log.clean(text))
+
+
+def say_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, default=_plain))
+
+
+def say_fields(fields: Sequence[tuple[str, object]]) -> None:
+    for name, value in fields:
+        if value is not None:
+            say(f"  {name:<11} {one_line(value)}")
+
+
+def one_line(value: object) -> str:
+    return str(value).replace("\n", "\\n")
+
+
+def span(seconds: float) -> str:
+    """A duration in its two largest units."""
+    whole = int(max(seconds, 0))
+    for large, size, small, part in (
+        ("d", 86400, "h", 3600),
+        ("h", 3600, "m", 60),
+        ("m", 60, "s", 1),
+    ):
+        if whole >= size:
+            return f"{whole // size}{large} {whole % size // part}{small}"
+    return f"{whole}s"
+
+
+def _plain(value: Any) -> str:
+    return str(value.isoformat() if hasattr(value, "isoformat") else value)

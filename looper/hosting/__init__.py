@@ -1,0 +1,1 @@
+"""Run loopers as processes: settings, logs, health, and the daemon's verbs."""

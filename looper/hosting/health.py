@@ -1,0 +1,87 @@
+"""A looper inside its process: how it stands, and whether that is healthy."""
+
+import contextlib
+import mmap
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from looper.control import Control, control_of
+from looper.hosting.report import Report, State
+from looper.hosting.settings import Settings
+from looper.loop import Looper
+
+_WORKER_STALL_SECONDS = 60
+
+
+class Hosted:
+    """One target. `looper` is None until it has been imported."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.looper: Looper | None = None
+        self.ready = False
+        self._born = self._moved = time.monotonic()
+        self._poll: float | None = None
+
+    @property
+    def control(self) -> Control:
+        return Control() if self.looper is None else control_of(self.looper)
+
+    def report(self) -> Report:
+        control, settings = self.control, self.settings
+        details = control.details()
+        problems = self.stuck(details) + list(details.get("problems", ()))
+        if (outage := details.get("outage_seconds") or 0) > settings.outage_timeout:
+            problems.append(f"the database has been out of reach for {outage:.0f} s")
+        return Report(
+            settings.name,
+            self._state(),
+            pid=os.getpid(),
+            uptime=round(time.monotonic() - self._born, 3),
+            memory=_memory(),
+            last_poll=control.last_poll,
+            last_error=control.last_error,
+            log_file=str(settings.log_file) if settings.log_file else None,
+            pid_file=str(settings.pid_path),
+            directory=str(settings.directory),
+            problems=problems,
+            details=details,
+        )
+
+    def stuck(self, details: dict[str, Any]) -> list[str]:
+        """The problems that a new process would cure. Call it often: it times the polls."""
+        control, now = self.control, time.monotonic()
+        asleep = now < (control.overdue_at or 0)
+        waiting = control.paused or control.stopping or not control.started.is_set()
+        # Timed here, not from `last_poll`, which a change of the clock would upset.
+        if asleep or waiting or control.last_poll != self._poll:
+            self._poll, self._moved = control.last_poll, now
+        # A Worker's jobs run beside its loop. In any other loop, a long call may be a long job.
+        limit = self.settings.stall_timeout or ("handled" in details and _WORKER_STALL_SECONDS)
+        problems = []
+        if limit and now - self._moved > limit:
+            problems.append(f"the loop has been stalled for {now - self._moved:.0f} s")
+        if overdue := details.get("overdue"):
+            problems.append(f"{overdue} handler(s) past the timeout")
+        return problems
+
+    def _state(self) -> State:
+        control = self.control
+        if control.stopping or (self.ready and not control.active):
+            return "stopping"
+        if not self.ready:
+            return "starting"
+        return "paused" if control.paused else "running"
+
+
+def _memory() -> int | None:
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak
+    return None

@@ -1,0 +1,110 @@
+"""The options of a hosted looper: one table for the command line and for pyproject.toml."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from looper import options
+from looper.errors import ConfigError
+from looper.hosting.project import suggest
+
+
+class Option(NamedTuple):
+    check: Callable[[str, Any], Any]
+    metavar: str
+    help: str
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ConfigError(f"{name} must be one line of text, not {value!r}")
+    return value
+
+
+def _path(name: str, value: Any) -> Path:
+    return Path(os.path.expanduser(value if isinstance(value, Path) else _text(name, value)))
+
+
+def _account(name: str, value: Any) -> str:
+    return _text(name, str(value) if type(value) is int else value)
+
+
+def _umask(name: str, value: Any) -> str:
+    # As a number, 22 and 0o22 would both look right, and only one would be.
+    if not isinstance(value, str) or not re.fullmatch(r"(0o?)?[0-7]{1,3}", value):
+        raise ConfigError(f'{name} must be octal digits as text, such as "027", not {value!r}')
+    return value
+
+
+def _port(name: str, value: Any) -> int:
+    return options.count(name, _numeric(int, value), most=65535)
+
+
+def _seconds(name: str, value: Any) -> float:
+    return options.number(name, _numeric(float, value), least=0.1)
+
+
+def _numeric(kind: Callable[[str], float], value: Any) -> Any:
+    try:
+        return kind(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    def check(name: str, value: Any) -> str:
+        if str(value).lower() not in choices:
+            raise ConfigError(f"{name} can't be {value!r}; {suggest(str(value), choices)}")
+        return str(value).lower()
+
+    return check
+
+
+def _environment(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f'{name} must be a table, such as {{ MODE = "live" }}')
+    for key, each in value.items():
+        # The value is not repeated: it may be a secret.
+        if not re.fullmatch("[^=\0]+", key) or type(each) not in (str, int) or "\0" in str(each):
+            raise ConfigError(f'{name} can\'t hold {key!r} as it is; write NAME = "text"')
+    return {key: str(each) for key, each in value.items()}
+
+
+OPTIONS = {
+    "directory": Option(_path, "DIR", "Work in, and import from, this directory."),
+    "pid_file": Option(_path, "FILE", "The pid file, which identifies the daemon."),
+    "log_file": Option(_path, "FILE", "Append the log, prints and crashes to this file."),
+    "stdout_file": Option(_path, "FILE", "Append prints to this file instead."),
+    "log_format": Option(_one_of("text", "json"), "text|json", "The log's format (text)."),
+    "log_level": Option(
+        _one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
+    ),
+    "user": Option(_account, "USER", "Run as this user."),
+    "group": Option(_account, "GROUP", "Run in this group (the user's own)."),
+    "umask": Option(_umask, "MASK", "The umask, in octal (the caller's)."),
+    "health_port": Option(_port, "PORT", "Serve /healthz and /metrics on this port."),
+    "health_host": Option(_text, "HOST", "Serve them on this address (127.0.0.1)."),
+    "stall_timeout": Option(
+        _seconds, "SECONDS", "Unhealthy if one poll takes longer (60 for a Worker, else no limit)."
+    ),
+    "outage_timeout": Option(_seconds, "SECONDS", "Unhealthy if an outage lasts longer (60)."),
+}
+_CHECKS = {name: option.check for name, option in OPTIONS.items()}
+_CHECKS |= {"target": _text, "env": _environment}
+
+
+def checked(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Check options, leave out those that are None, and make paths absolute from `base`."""
+    result = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        if name not in _CHECKS:
+            raise ConfigError(f"there is no option {key!r}; {suggest(name, _CHECKS)}")
+        if name in result:
+            raise ConfigError(f"{name} is set twice; keep one")
+        if value is not None:
+            value = _CHECKS[name](key, value)
+            result[name] = base / value if isinstance(value, Path) else value
+    return result

@@ -1,0 +1,126 @@
+"""The daemon's verbs on POSIX. `verbs.Platform` describes them."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from looper import log
+from looper.errors import LooperError
+from looper.hosting import accounts, channel, detaching
+from looper.hosting.pidfile import PidFile
+from looper.hosting.report import Report
+from looper.hosting.settings import Settings
+
+assert sys.platform != "win32"
+
+_REMIND_SECONDS = 10
+_SILENT_SECONDS = 5
+
+
+def status(settings: Settings, patience: float = 3) -> Report:
+    pidfile = PidFile(settings.pid_path)
+    problem = "it does not answer"
+    if pidfile.holder() is not None:
+        try:
+            return channel.ask(pidfile.socket, "status", patience)
+        except PermissionError:
+            problem = "only the user who started it may ask how it is"
+        except (OSError, ValueError):
+            pass
+    log_file = pidfile.notes().get("log_file")
+    report = Report(settings.name, "stopped", log_file=log_file, pid_file=str(pidfile.path))
+    if (pid := pidfile.holder()) is not None:
+        return dataclasses.replace(report, state="silent", pid=pid or None, problems=[problem])
+    return report if pidfile.written() is None else dataclasses.replace(report, state="dead")
+
+
+def start(settings: Settings, timeout: float) -> bool:
+    deadline, heard = time.monotonic() + timeout, time.monotonic()
+    while True:
+        report = status(settings)
+        if not report.alive and detaching.launch(settings, deadline):
+            return True
+        if report.state in ("running", "paused"):
+            return False
+        # Another is on its way up or down, and this start has not succeeded until a loop runs.
+        heard = heard if report.state == "silent" else time.monotonic()
+        if report.alive and time.monotonic() > min(deadline, heard + _SILENT_SECONDS):
+            state = report.problems[0] if report.problems else f"it is still {report.state}"
+            raise LooperError(f"{settings.name} has a process (pid {report.pid}), but {state}")
+        time.sleep(0.05)
+
+
+def stop(settings: Settings, timeout: float, force: bool, say: Callable[[str], None]) -> bool:
+    pidfile, name = PidFile(settings.pid_path), settings.name
+    if (pid := pidfile.holder()) is None:
+        pidfile.clear()
+        return False
+    if pid == 0:
+        raise LooperError(f"{name} runs in another container or on another host; stop it there")
+
+    def send(number: int) -> None:
+        try:
+            with contextlib.suppress(ProcessLookupError):
+                if pidfile.holder() == pid:
+                    os.kill(pid, number)
+        except PermissionError:
+            raise LooperError(f"{name} (pid {pid}) is another user's; use sudo") from None
+
+    # A second TERM would make it drop the work in hand.
+    if status(settings, 1).state != "stopping":
+        send(signal.SIGTERM)
+        send(signal.SIGCONT)
+    deadline, remind = time.monotonic() + timeout, time.monotonic() + 0.5
+    while pidfile.holder() == pid:
+        if time.monotonic() >= deadline:
+            waiting = _in_hand(status(settings, 0.5))
+            if not force and pidfile.holder() == pid:
+                raise LooperError(
+                    f"{name} (pid {pid}) is still finishing {waiting} after {timeout:g} s, "
+                    "and will then stop; to end it now, use --force"
+                )
+            say(f"{name}: killing pid {pid}, which had not finished {waiting}")
+            send(signal.SIGKILL)
+            deadline = remind = time.monotonic() + _REMIND_SECONDS
+        elif time.monotonic() >= remind:
+            say(f"{name}: waiting for pid {pid} to finish {_in_hand(status(settings, 0.5))}")
+            remind += _REMIND_SECONDS
+        time.sleep(0.005)
+    pidfile.clear()
+    return True
+
+
+def pause(settings: Settings, paused: bool) -> None:
+    report = status(settings)
+    if report.state not in ("running", "paused"):
+        raise LooperError(f"{settings.name} is not running ({report.state})")
+    try:
+        channel.ask(PidFile(settings.pid_path).socket, "pause" if paused else "resume")
+    except (OSError, ValueError) as error:
+        raise LooperError(f"{settings.name} did not answer: {log.summary(error)}") from None
+
+
+def for_restart(settings: Settings) -> Settings:
+    pidfile = PidFile(settings.pid_path)
+    # Or a daemon that was started with --user would come back as root.
+    before = pidfile.notes().get("given", {}) if status(settings, 0.1).state != "stopped" else {}
+    kept = before.keys() - settings.given.keys() - {"directory"}
+    settings = settings.with_options({name: before[name] for name in kept})
+    if settings.user or settings.group:
+        accounts.look_up(settings)
+    return settings
+
+
+def _in_hand(report: Report) -> str:
+    if keys := report.details.get("running"):
+        more = f" and {len(keys) - 10} more" if len(keys) > 10 else ""
+        return log.clean(f"{'rows' if len(keys) > 1 else 'row'} {', '.join(keys[:10])}{more}")
+    if report.details.get("outage_seconds"):
+        return "recording its work (the database is out of reach)"
+    if report.last_poll and not report.details:
+        return f"the call that began {time.time() - report.last_poll:.0f} s ago"
+    return "shutting down"

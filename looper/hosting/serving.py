@@ -1,0 +1,140 @@
+"""Run targets in this process, on any platform: import them, watch them, report a crash."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from looper import log
+from looper.errors import ConfigError
+from looper.hosting import logs, streams, targets
+from looper.hosting.health import Hosted
+from looper.hosting.settings import Settings
+from looper.hosting.systemd import Notifier
+from looper.loop import run_all
+
+# A loop whose first call raises ConfigError ends at once, and should fail its start.
+_FIRST_CALL_SECONDS = 0.2
+
+
+def serve(
+    hosted: Sequence[Hosted],
+    *,
+    on_ready: Callable[[], None] = lambda: None,
+    on_failure: Callable[[str], None] = lambda text: None,
+) -> int:
+    """Run the targets until they end, and return the exit status.
+
+    The first target's settings stand for the process. `on_ready` is called, from another thread,
+    once every loop runs. `on_failure` is given a mistake's one line, or a crash's traceback.
+    """
+    settings = hosted[0].settings
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_exit_on_term())
+            descriptors = prepare(settings)
+            for each in hosted:
+                each.looper = targets.load(each.settings)
+            logs.configure(settings)
+            if settings.health_port:
+                from looper.hosting import web
+
+                stack.enter_context(web.listening(hosted))
+            stack.enter_context(_watching(hosted, descriptors, on_ready))
+            loopers = [each.looper for each in hosted if each.looper is not None]
+            if len(loopers) == 1:
+                loopers[0].run()
+            else:
+                run_all(*loopers)
+    except KeyboardInterrupt:
+        return 130
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return 0
+        text = explain(error)
+        if settings.log_format == "json":
+            logs.configure(settings)
+            log.error("process.failed", exception=text)
+        else:
+            print(text, file=sys.stderr)
+        on_failure(text)
+        return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+    return 0
+
+
+def prepare(settings: Settings) -> list[streams.Descriptor]:
+    """Give this process a daemon's surroundings. Logs are opened before root is given up."""
+    targets.enter(settings)
+    logs_made = [p for p in (settings.log_file, settings.stdout_file) if p and not p.exists()]
+    descriptors = streams.redirect(settings)
+    logs.catch_crashes()
+    if settings.user or settings.group:
+        if sys.platform == "win32":
+            raise ConfigError("user and group are not available on Windows; leave them out")
+        else:
+            from looper.hosting import accounts
+
+            accounts.become(settings, logs_made)
+    return descriptors
+
+
+def explain(error: BaseException) -> str:
+    """One line for a mistake in the set-up, and the traceback for anything else."""
+    if isinstance(error, ConfigError):
+        return f"Error: {log.clean(str(error))}"
+    return log.trace(error)
+
+
+@contextlib.contextmanager
+def _exit_on_term() -> Iterator[None]:
+    """For the time outside any loop. A container's first process ignores TERM by default."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        yield
+
+
+@contextlib.contextmanager
+def _watching(
+    hosted: Sequence[Hosted], descriptors: list[streams.Descriptor], on_ready: Callable[[], None]
+) -> Iterator[None]:
+    over, systemd = threading.Event(), Notifier()
+
+    def await_loops() -> bool:
+        while not all(each.control.last_poll or each.control.started.is_set() for each in hosted):
+            if over.wait(0.005):
+                return False
+        deadline = time.monotonic() + _FIRST_CALL_SECONDS
+        while time.monotonic() < deadline and not all(each.control.overdue_at for each in hosted):
+            if over.wait(0.005):
+                return False
+        return True
+
+    def watch() -> None:
+        if not await_loops():
+            return
+        for each in hosted:
+            each.ready = True
+        systemd.send("READY=1")
+        on_ready()
+        stopping = False
+        while not over.wait(min(0.5, systemd.watchdog / 4 or 1)):
+            for descriptor in descriptors:
+                descriptor.follow()
+            # An outage is left out: a restart would not cure it.
+            stuck = [each.stuck(each.control.details()) for each in hosted]
+            if systemd.watchdog and not any(stuck):
+                systemd.send("WATCHDOG=1")
+            if not stopping and (stopping := all(each.control.stopping for each in hosted)):
+                systemd.send("STOPPING=1")
+
+    thread = threading.Thread(target=watch, name="looper-health", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

@@ -1,0 +1,112 @@
+"""Standard output and error that follow a rotated file, and never fail a handler."""
+
+import atexit
+import contextlib
+import io
+import json
+import os
+import sys
+import threading
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from looper.errors import ConfigError
+from looper.hosting.settings import Settings
+
+
+class Descriptor(io.RawIOBase):
+    """Descriptor 1 or 2. Pointing that at the file catches subprocesses and C libraries too."""
+
+    def __init__(self, number: int, path: Path | None) -> None:
+        self._number, self._path = number, path
+        if path:
+            try:
+                self._open(path)
+            except OSError as error:
+                raise ConfigError(
+                    f"can't write the log {path}: {error.strerror}; see --log-file"
+                ) from None
+
+    def _open(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Appending, so that `copytruncate` leaves no hole.
+        opened = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+        if opened != self._number:
+            os.dup2(opened, self._number)
+            os.close(opened)
+
+    def follow(self) -> None:
+        """Open the file afresh if it has been moved or deleted."""
+        if path := self._path:
+            with contextlib.suppress(OSError):
+                if not (path.exists() and os.path.samestat(path.stat(), os.fstat(self._number))):
+                    self._open(path)
+
+    def write(self, data: Any) -> int:
+        self.follow()
+        left = bytes(data)
+        # On a full disk or a closed pipe, a print() that raised would fail its row.
+        with contextlib.suppress(OSError):
+            while left:
+                left = left[os.write(self._number, left) :]
+        return len(data)
+
+    def fileno(self) -> int:
+        return self._number
+
+    def isatty(self) -> bool:
+        return os.isatty(self._number)
+
+    def writable(self) -> bool:
+        return True
+
+
+class Lines(io.TextIOWrapper):
+    """Writes whole lines at once, so that threads don't mix theirs. As JSON, if asked."""
+
+    def __init__(self, descriptor: Descriptor, name: str, as_json: bool) -> None:
+        super().__init__(descriptor, encoding="utf-8", errors="backslashreplace")  # type: ignore[arg-type]
+        self.descriptor, self._event, self._as_json = descriptor, name, as_json
+        self._unfinished: dict[int, str] = {}
+        atexit.register(self._finish)
+
+    def write(self, text: str) -> int:
+        thread = threading.get_ident()
+        lines, newline, rest = (self._unfinished.pop(thread, "") + text).rpartition("\n")
+        if rest:
+            self._unfinished[thread] = rest
+        self._send(lines + newline)
+        return len(text)
+
+    def flush(self) -> None:
+        self._send(self._unfinished.pop(threading.get_ident(), ""))
+
+    def _finish(self) -> None:
+        for thread in list(self._unfinished):
+            self._send(self._unfinished.pop(thread, ""))
+
+    def _send(self, text: str) -> None:
+        if self._as_json:
+            text = "".join(f"{self._json(line)}\n" for line in text.split("\n") if line)
+        if text:
+            self.descriptor.write(text.encode(self.encoding, "backslashreplace"))
+
+    def _json(self, line: str) -> str:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(json.loads(line), dict):
+                return line
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        return json.dumps({"event": self._event, "text": line, "level": "info", "timestamp": now})
+
+
+def redirect(settings: Settings) -> list[Descriptor]:
+    """Replace `sys.stdout` and `sys.stderr` for the rest of the process's life."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)  # for whatever holds the old one
+    out = Descriptor(1, settings.stdout_file or settings.log_file)
+    err = Descriptor(2, settings.log_file)
+    sys.stdout = Lines(out, "stdout", settings.log_format == "json")
+    sys.stderr = Lines(err, "stderr", settings.log_format == "json")
+    return [out, err]

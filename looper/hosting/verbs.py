@@ -1,0 +1,151 @@
+"""run, start, stop, restart, status, pause and resume, as plain functions.
+
+Each takes `Settings`, and raises `LooperError` with what to tell the user.
+"""
+
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from looper import log
+from looper.errors import ConfigError, LooperError
+from looper.hosting.health import Hosted
+from looper.hosting.options import OPTIONS
+from looper.hosting.report import Report
+from looper.hosting.serving import serve
+from looper.hosting.settings import Settings
+
+START_SECONDS = 60
+FORCE_SECONDS = 3
+
+Say = Callable[[str], None]
+
+
+class Platform(Protocol):
+    """What `looper.hosting.posix` and `looper.hosting.windows` each provide."""
+
+    def status(self, settings: Settings) -> Report: ...
+
+    def start(self, settings: Settings, timeout: float) -> bool:
+        """Return once the loop runs: True if this call started it."""
+
+    def stop(self, settings: Settings, timeout: float, force: bool, say: Say) -> bool:
+        """Return once the process has ended: False if there was none. `timeout` may be inf."""
+
+    def pause(self, settings: Settings, paused: bool) -> None: ...
+
+    def for_restart(self, settings: Settings) -> Settings:
+        """The settings to start again with. Asked before the old daemon is stopped."""
+
+
+def _platform() -> Platform:
+    name = "windows" if sys.platform == "win32" else "posix"
+    return cast(Platform, import_module(f"looper.hosting.{name}"))
+
+
+def run(*targets: Settings) -> int:
+    """Run in the foreground, taking over the process's streams. Returns the exit status."""
+    hosted = [Hosted(each) for each in _agreed(targets)]
+    for each in hosted:
+        _register(each)
+    if (file := hosted[0].settings.log_file) is None:
+        return serve(hosted)
+    with open(os.dup(2), "w") as console:
+        return serve(hosted, on_failure=lambda text: print(f"{text}\nSee {file}", file=console))
+
+
+def start(settings: Settings, *, timeout: float = START_SECONDS, say: Say = print) -> None:
+    """Start a daemon unless it is running, and return once its loop runs.
+
+    On POSIX this forks, and in the daemon it ends by raising SystemExit.
+    """
+    started = _platform().start(settings, timeout)
+    report = status(settings)
+    if report.state == "stopped":
+        return say(f"{settings.name}: ran, and has finished")
+    if report.state == "dead":
+        raise LooperError(f"{settings.name} started, and died; see {report.log_file}")
+    where = f", log {report.log_file}" if report.log_file else ""
+    say(f"{settings.name}: {'started' if started else 'already running'} (pid {report.pid}{where})")
+    if started and report.last_error:
+        say(f"{settings.name}: has met an error, and will try again: {report.last_error}")
+
+
+def stop(
+    settings: Settings, *, timeout: float | None = None, force: bool = False, say: Say = print
+) -> None:
+    """Stop a daemon, if it is running, and wait for it. Past `timeout`, kill it or raise."""
+    if timeout is None:
+        timeout = FORCE_SECONDS if force else math.inf
+    stopped = _platform().stop(settings, timeout, force, say)
+    say(f"{settings.name}: {'stopped' if stopped else 'not running'}")
+
+
+def restart(
+    settings: Settings,
+    *,
+    timeout: float | None = None,
+    force: bool = False,
+    start_timeout: float = START_SECONDS,
+    say: Say = print,
+) -> None:
+    """Stop, and only then start. Options that the old daemon was given are kept."""
+    settings = _platform().for_restart(settings)
+    stop(settings, timeout=timeout, force=force, say=say)
+    start(settings, timeout=start_timeout, say=say)
+
+
+def status(settings: Settings) -> Report:
+    return _platform().status(settings)
+
+
+def pause(settings: Settings, *, say: Say = print) -> None:
+    _platform().pause(settings, True)
+    say(f"{settings.name}: paused")
+
+
+def resume(settings: Settings, *, say: Say = print) -> None:
+    _platform().pause(settings, False)
+    say(f"{settings.name}: resumed")
+
+
+def _register(hosted: Hosted) -> None:
+    """Let the other verbs find a foreground run. Without a pid_file, copies may run beside it."""
+    if sys.platform != "win32":
+        from looper.hosting.detaching import register
+
+        settings = hosted.settings
+        # A container may have nowhere to write.
+        with contextlib.nullcontext() if settings.pid_file else contextlib.suppress(LooperError):
+            if register(hosted):
+                return
+            if settings.pid_file:
+                raise LooperError(
+                    f"{settings.name} is already running (pid {status(settings).pid})"
+                )
+            if settings.log_format == "text":
+                log.warning("process.another_is_running", name=settings.name)
+
+
+def _agreed(targets: Sequence[Settings]) -> list[Settings]:
+    """Give targets that share a process the same options for it."""
+    if len({each.pid_path for each in targets}) < len(targets):
+        raise ConfigError("each target needs a pid file of its own; name each target once")
+    shared: dict[str, Any] = {}
+    env: dict[str, str] = {}
+    for each in targets:
+        names = OPTIONS.keys() - {"pid_file", "stall_timeout", "outage_timeout"}
+        values = {n: v for n in names if (v := getattr(each, n)) != getattr(Settings, n, None)}
+        for merged, own in ((shared, values), (env, each.env)):
+            for name, value in own.items():
+                if merged.setdefault(name, value) != value:
+                    raise ConfigError(
+                        f"{each.name} differs from another target in {name}, "
+                        "so they can't share a process; run them apart"
+                    )
+    return [dataclasses.replace(each, **shared, env=env) for each in targets]

@@ -1,0 +1,87 @@
+"""The optional HTTP port: /healthz and /metrics."""
+
+import contextlib
+import json
+import socket
+import socketserver
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from http.server import BaseHTTPRequestHandler
+from importlib.util import find_spec
+from typing import Any
+
+from looper.errors import ConfigError
+from looper.hosting.health import Hosted
+
+_TEXT = "text/plain; charset=utf-8"
+
+
+class Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    allow_reuse_address = sys.platform != "win32"  # there it would let two share the port
+    request_queue_size = 64
+
+    def __init__(self, hosted: Sequence[Hosted]) -> None:
+        self.hosted, self.metrics = hosted, None
+        if find_spec("prometheus_client"):
+            from looper.hosting.metrics import Metrics
+
+            self.metrics = Metrics(hosted)
+        host, port = hosted[0].settings.health_host, hosted[0].settings.health_port or 0
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), Handler)
+        except (OSError, TypeError) as error:
+            raise ConfigError(
+                f"can't listen on {host} port {port} ({error}); see --health-port and --health-host"
+            ) from None
+
+    def answer(self, path: str) -> tuple[int, str, bytes]:
+        if path == "/healthz":
+            # Not the whole report: its errors and keys are not for whoever can reach the port.
+            reports = [each.report() for each in self.hosted]
+            healthy = all(report.healthy for report in reports)
+            loopers = {r.name: {"state": r.state, "problems": r.problems} for r in reports}
+            body = json.dumps({"healthy": healthy, "loopers": loopers}) + "\n"
+            return 200 if healthy else 503, "application/json", body.encode()
+        if path != "/metrics":
+            return 404, _TEXT, b"there are /healthz and /metrics\n"
+        if self.metrics is None:
+            return 501, _TEXT, b"run: pip install 'looper-worker[metrics]'\n"
+        return 200, *self.metrics.page()
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 10
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # a probe that hung up
+            super().handle()
+
+    def do_GET(self) -> None:
+        status, kind, body = self.server.answer(self.path.partition("?")[0])
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_: Any) -> None:
+        """Probes would fill the log."""
+
+
+@contextlib.contextmanager
+def listening(hosted: Sequence[Hosted]) -> Iterator[None]:
+    with Server(hosted) as server:
+        threading.Thread(
+            target=server.serve_forever, args=(0.1,), name="looper-http", daemon=True
+        ).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
