@@ -14,7 +14,7 @@ from looper.outbox import unawaited
 from looper.outbox.claiming import Batch
 from looper.outbox.dialects.base import Key
 from looper.outbox.keeper import Hold, Keeper
-from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome, outcome_of
+from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome, outcome_of, spec_for
 from looper.outbox.rows import UnreadableRow
 from looper.outbox.session import ClaimSession
 
@@ -89,7 +89,7 @@ class Ticket:
             self.session.finish(commit=False)
         if error is None:
             return RELEASED if self.released else DELIVERED
-        outcome = outcome_of(error, self.attempt, spec)
+        outcome = outcome_of(error, self.attempt, spec_for(spec, self.row))
         keeper.report(self.key, outcome)
         return outcome
 

@@ -38,6 +38,19 @@ DELIVERED = Outcome(Kind.DELIVERED)
 RELEASED = Outcome(Kind.RELEASED)
 
 
+class PerRow(Spec[Any]):
+    """A table whose rows differ in how they are retried."""
+
+    def for_row(self, row: Any) -> Spec[Any]:
+        raise NotImplementedError
+
+
+def spec_for(spec: Spec[Any], row: Any) -> Spec[Any]:
+    """The spec whose `max_attempts` and `backoff` apply to `row`, which may be unreadable."""
+    readable = not isinstance(row, Exception | None)
+    return spec.for_row(row) if readable and isinstance(spec, PerRow) else spec
+
+
 def outcome_of(error: BaseException, attempt: int, spec: Spec[Any]) -> Outcome:
     last = attempt >= spec.max_attempts
     if isinstance(error, Postpone) and not (error.count and last):

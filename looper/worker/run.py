@@ -1,7 +1,6 @@
 """One run of a worker: connect, dispatch, wait out outages, and wind down."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,6 +75,7 @@ class Run:
         worker, control, stack = self._worker, self._control, self._stack
         link = PrivateLink(self._engine, self._outbox.lease)
         with link.hurried(lambda seconds: control.stopping and seconds > 1):
+            worker._prepare(link)
             ledger = Ledger(link, self._outbox)
         stack.callback(link.close)
         self._keeper = keeper = Keeper(ledger, self._outage)
@@ -95,12 +95,14 @@ class Run:
         stack.callback(self._dispatcher.close)
         return 0
 
+    def _step(self) -> float:
+        assert self._keeper and self._dispatcher
+        self._worker._chores(self._keeper.ledger)
+        return self._dispatcher.step(self._sleep, thorough=self._drain)
+
     def _turn(self) -> object:
-        step: Callable[[], float] = self._connect
-        if self._dispatcher:
-            step = functools.partial(self._dispatcher.step, self._sleep, thorough=self._drain)
         self._control.woken = False
-        delay = self._guarded(step)
+        delay = self._guarded(self._step if self._dispatcher else self._connect)
         if self._dispatcher and self._dispatcher.exhausted:
             return Next.DONE
         if self._failures:

@@ -74,8 +74,7 @@ def handler_of(worker: "Worker") -> Handler:
         control_of(worker).last_error = log.summary(error)
         call_hook(worker, "on_failure", row, error, parked, around=lambda: entered(worker))
 
-    timeout = None if worker.timeout is None else options.seconds("timeout", worker.timeout)
-    return Handler(deliver, on_failure, option(worker, "context"), timeout)
+    return Handler(deliver, on_failure, option(worker, "context"), worker._timeouts())
 
 
 def is_async(function: Any) -> bool:

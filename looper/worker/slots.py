@@ -4,6 +4,7 @@ import abc
 import contextlib
 import contextvars
 import functools
+import math
 import sys
 import threading
 import time
@@ -19,7 +20,9 @@ from looper.control import Control
 from looper.errors import ClaimLost, GiveUp
 from looper.outbox.claim import FRESH_SECONDS, Ticket, current
 from looper.outbox.keeper import Keeper
-from looper.outbox.outcomes import DELIVERED, Kind
+from looper.outbox.outcomes import DELIVERED, Kind, spec_for
+
+_SUPERVISE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Handler:
     deliver: Callable[[Any], Any]
     on_failure: Callable[[Any, Any, bool], None]
     context: Callable[[], Any] | None
-    timeout: float | None
+    timeout: Callable[[Any], float | None] | None  # for a row; None if no row has one
 
 
 class Slot:
@@ -80,8 +83,10 @@ class Slots(abc.ABC):
 
     def overdue(self) -> list[tuple[Slot, Ticket]]:
         limit, now = self.handler.timeout, time.monotonic()
-        running = ((slot, slot.ticket) for slot in self.slots if limit is not None)
-        return [(s, t) for s, t in running if t is not None and now - s.started > (limit or 0)]
+        if limit is None:
+            return []
+        running = ((slot, ticket) for slot in self.slots if (ticket := slot.ticket))
+        return [(s, t) for s, t in running if now - s.started > (limit(t.row) or math.inf)]
 
     @abc.abstractmethod
     def _ring(self, count: int) -> None: ...
@@ -114,9 +119,8 @@ class Slots(abc.ABC):
         except ClaimLost:
             keeper.report_lost(ticket.key)
         except Exception as refusal:
-            keeper.on_failure(
-                ticket.row, refusal, ticket.attempt >= keeper.ledger.spec.max_attempts
-            )
+            most = spec_for(keeper.ledger.spec, ticket.row).max_attempts
+            keeper.on_failure(ticket.row, refusal, ticket.attempt >= most)
 
 
 class Threads(Slots):
@@ -193,7 +197,7 @@ class Threads(Slots):
         """A thread can't be killed, so say where it is stuck. It keeps its row."""
         assert self.handler.timeout
         reported: dict[Slot, float] = {}
-        while not self._over.wait(min(self.handler.timeout / 4, 1)):
+        while not self._over.wait(_SUPERVISE_SECONDS):
             for slot, ticket in self.overdue():
                 frame = sys._current_frames().get(slot.thread or 0)
                 if frame is not None and reported.get(slot) != slot.started:
@@ -202,7 +206,7 @@ class Threads(Slots):
                         "handler.overdue",
                         table=self.keeper.ledger.label,
                         key=self.keeper.ledger.rows.public_key(ticket.key),
-                        timeout=self.handler.timeout,
+                        timeout=self.handler.timeout(ticket.row),
                         exception=log.clean("".join(traceback.format_stack(frame))).rstrip(),
                     )
 

@@ -96,13 +96,14 @@ async def deliver_wrapped(handler: Handler, row: Any) -> None:
                 await stack.enter_async_context(context)
             else:
                 stack.enter_context(context)
+        seconds = handler.timeout(row) if handler.timeout else None
         try:
-            async with asyncio.timeout(handler.timeout) as limit:
+            async with asyncio.timeout(seconds) as limit:
                 await finish_await(handler.deliver(row))
         except TimeoutError as error:
             if limit.expired():
                 raise TimeoutError(
-                    f"the handler ran past its timeout of {handler.timeout:g} s"
+                    f"the handler ran past its timeout of {seconds:g} s"
                 ) from error.__cause__
             raise
 

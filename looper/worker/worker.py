@@ -4,8 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from looper import options
 from looper.loop import Looper
 from looper.options import Duration
+from looper.outbox.ledger import Ledger
+from looper.outbox.link import Link
 from looper.worker.run import Counts, Run
 from looper.worker.settings import check_options
 
@@ -69,6 +72,21 @@ class Worker(Looper):
     def drain(self) -> Counts:
         """Work until nothing is due, or until stopped."""
         return Run(self, drain=True).work()
+
+    # For the workers that Looper builds on this one, over a table of its own.
+
+    def _prepare(self, link: Link) -> None:
+        """Called before the table is first looked at."""
+
+    def _chores(self, ledger: Ledger) -> None:
+        """Called before each round of claiming, where an outage is waited out."""
+
+    def _timeouts(self) -> Callable[[Any], float | None] | None:
+        """A function from a row to its timeout, or None if no row has one."""
+        if self.timeout is None:
+            return None
+        seconds = options.seconds("timeout", self.timeout)
+        return lambda row: seconds
 
 
 _OPTIONS = list(inspect.signature(Worker.__init__).parameters)[1:]
