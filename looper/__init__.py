@@ -19,11 +19,19 @@ if TYPE_CHECKING:
     from looper.outbox.helper import next_for_delivery as next_for_delivery
     from looper.outbox.outbox import Outbox as Outbox
     from looper.outbox.spec import Flag as Flag
+    from looper.tasks.at import AtError as AtError
+    from looper.tasks.offloading import offload as offload
+    from looper.tasks.registry import task as task
+    from looper.tasks.schema import declare_tasks as declare_tasks
+    from looper.tasks.status import TaskStatus as TaskStatus
+    from looper.tasks.status import task_status as task_status
+    from looper.tasks.worker import TaskWorker as TaskWorker
     from looper.worker.worker import Worker as Worker
 
 # Lazy, so that the bare loop and `looper status` never pay for importing SQLAlchemy.
 _HOMES = {
     "AGAIN": "loop",
+    "AtError": "tasks.at",
     "Backoff": "backoff",
     "Claim": "outbox.claim",
     "ClaimLost": "errors",
@@ -34,11 +42,17 @@ _HOMES = {
     "LooperError": "errors",
     "Outbox": "outbox.outbox",
     "Postpone": "errors",
+    "TaskStatus": "tasks.status",
+    "TaskWorker": "tasks.worker",
     "Worker": "worker.worker",
     "current_claim": "outbox.claim",
+    "declare_tasks": "tasks.schema",
     "main": "cli.script",
     "next_for_delivery": "outbox.helper",
+    "offload": "tasks.offloading",
     "run_all": "loop",
+    "task": "tasks.registry",
+    "task_status": "tasks.status",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name

@@ -1,0 +1,79 @@
+"""`offload`: have a call made later, by another process."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal
+from uuid import UUID
+
+from looper import options
+from looper.errors import ConfigError
+from looper.options import Duration
+from looper.outbox.engines import Database
+from looper.tasks import arguments, store
+from looper.tasks import at as unix_at
+from looper.tasks.registry import task_of
+from looper.tasks.schema import lock_for
+
+MAX_DELAY = 100 * 365 * 86400
+
+
+def offload(
+    db: Database,
+    function: Callable[..., Any],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: dict[str, Any] | None = None,
+    at: datetime | None = None,
+    delay: Duration | None = None,
+    key: str | int | UUID | None = None,
+    via: Literal["at"] | None = None,
+) -> int:
+    """Store a call for a `TaskWorker` to make, and return the task's id.
+
+    Args:
+        db: With a Session, scoped_session or Connection, the task joins its transaction, and
+            is yours to commit. With a URL, Engine, sessionmaker or function, it is committed now.
+        function: A function marked `@task`.
+        args: Its positional arguments. With `kwargs`, at most 1,000,000 bytes of JSON.
+        kwargs: Its keyword arguments.
+        at: Not before this time, which must have a time zone.
+        delay: Not before this long from now.
+        key: While a task of this function with this key is neither finished nor parked, store
+            nothing, and return that task's id.
+        via: `"at"` also asks Unix `at` to run the task, so that no worker need be running.
+
+    Raises:
+        AtError: `at` could not take the job. The task is stored all the same.
+    """
+    task = task_of(function)
+    if not isinstance(key, str | int | UUID | None):
+        raise ConfigError(f"key must be text, an integer or a UUID, not {type(key).__name__}")
+    if via not in (None, "at"):
+        raise ConfigError(f"via must be 'at' or None, not {via!r}")
+    row = {
+        "name": task.name,
+        "arguments": arguments.pack(task, args, {} if kwargs is None else kwargs),
+        "key_lock": None if key is None else lock_for(task.name, str(key)),
+        **_when(at, delay),
+    }
+    unix_at.refuse_while_importing()
+    bind = store.bind_for(db)
+    if via:
+        return unix_at.add(bind, task, row)
+    return store.transact(bind, lambda connection: store.add(connection, row))
+
+
+def _when(at: object, delay: object) -> dict[str, Any]:
+    if at is None:
+        seconds = 0 if delay is None else options.seconds("delay", delay, least=-MAX_DELAY)
+        return {"delay": options.number("delay", seconds, least=-MAX_DELAY, most=MAX_DELAY)}
+    if delay is not None:
+        raise ConfigError("pass either at= or delay=, not both")
+    if not isinstance(at, datetime) or at.utcoffset() is None:
+        raise ConfigError(
+            f"at must be a datetime with a time zone, not {at!r}; "
+            "write at.astimezone() for local time, or at.replace(tzinfo=UTC)"
+        )
+    if not 1970 < at.year < 3000:
+        raise ConfigError(f"at must be in the years 1971 to 2999, not {at.year}")
+    return {"at": at.astimezone(UTC)}

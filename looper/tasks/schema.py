@@ -1,0 +1,115 @@
+"""`looper_tasks`. It is a stored format: later releases must open what this one writes."""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    DateTime,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    literal,
+    literal_column,
+    text,
+)
+from sqlalchemy.dialects import mysql
+
+from looper.errors import ConfigError
+from looper.outbox.outbox import Outbox
+
+NAME = "looper_tasks"
+MAX_NAME = 200
+JOB_PREFIX = "schedule:"  # begins the name of a row that a Scheduler keeps
+
+_MYSQL = ("mysql", "mariadb")
+_Time = DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *_MYSQL)  # in UTC
+
+
+def declare_tasks(metadata: MetaData) -> Table:
+    """Declare `looper_tasks` and its ledger, so that Alembic creates them and doesn't drop them.
+
+    Returns:
+        The `looper_tasks` table.
+    """
+    if metadata.schema:
+        raise ConfigError(
+            f"{NAME} lives in the connection's default schema, not {metadata.schema!r}; "
+            "declare it in a MetaData() of its own, and give Alembic both"
+        )
+    if NAME in metadata.tables:
+        return metadata.tables[NAME]
+
+    def index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+        partial: dict[str, Any] = {"postgresql_where": text(where), "sqlite_where": text(where)}
+        return Index(f"{NAME}_{name}", *columns, unique=unique, **partial)
+
+    exact = String(MAX_NAME).with_variant(String(MAX_NAME, collation="utf8mb4_bin"), *_MYSQL)
+    table = Table(
+        NAME,
+        metadata,
+        Column("id", BigInteger().with_variant(Integer(), "sqlite"), primary_key=True),
+        Column("name", exact, nullable=False),
+        # A JSON object in ASCII, which no encoding can refuse, and to which members can be added.
+        Column("arguments", Text().with_variant(mysql.MEDIUMTEXT(), *_MYSQL), nullable=False),
+        # See `lock_for`. The ledger ignores a column so named, so clearing it unparks nothing.
+        Column("key_lock", String(64)),
+        Column("created_at", _Time, nullable=False),
+        Column("scheduled_at", _Time, nullable=False),
+        Column("delivered_at", _Time),
+        index("due", "scheduled_at", "id", where="delivered_at IS NULL"),
+        # For pruning. MySQL has no partial indexes, and finds due rows with this one too.
+        index("done", "delivered_at", "scheduled_at", "id", where="delivered_at IS NOT NULL"),
+        index("key", "key_lock", where="key_lock IS NOT NULL", unique=True),
+        sqlite_autoincrement=True,  # or a pruned task's id would come to mean another task
+        mysql_engine="InnoDB",
+        mariadb_engine="InnoDB",
+    )
+    Outbox(table).ledger(metadata)
+    return table
+
+
+tasks = declare_tasks(MetaData())
+ledger = Outbox(tasks).ledger(tasks.metadata)
+# What a worker loads. Decoding the three times would take longer than running a quick task.
+calls = Table(
+    NAME,
+    MetaData(),
+    *(
+        Column(c.name, c.type, primary_key=c.primary_key)
+        for c in tasks.c["id", "name", "arguments"]
+    ),
+)
+
+
+def check_name(what: str, name: object) -> None:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME) or (
+        set(name) & set(" :\\")
+    ):
+        raise ConfigError(
+            f"{what} must be 1 to {MAX_NAME} printable characters, with no space, colon or "
+            f"backslash, not {name!r}"
+        )
+
+
+def lock_for(name: str, key: str) -> str:
+    """A hash, so that keys of any length compare exactly under any collation."""
+    return hashlib.sha256(f"{name} {key}".encode(errors="surrogatepass")).hexdigest()
+
+
+def clock(dialect: str) -> ColumnElement[datetime]:
+    """The database's present, in the form of the table's times."""
+    if dialect == "sqlite":
+        return literal(datetime.now(UTC), _Time)
+    now = "statement_timestamp()" if dialect == "postgresql" else "UTC_TIMESTAMP(6)"
+    return literal_column(now, _Time)
+
+
+def aware(stored: datetime) -> datetime:
+    return stored.astimezone(UTC) if stored.tzinfo else stored.replace(tzinfo=UTC)

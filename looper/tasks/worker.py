@@ -1,0 +1,154 @@
+"""`TaskWorker`: a `Worker` over `looper_tasks`."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy.exc import DBAPIError
+
+from looper import log, options
+from looper.control import control_of
+from looper.errors import ConfigError
+from looper.options import Duration
+from looper.outbox.ledger import Ledger
+from looper.outbox.link import Busy, Link
+from looper.outbox.outbox import Outbox
+from looper.outbox.outcomes import PerRow
+from looper.outbox.spec import Spec
+from looper.tasks import arguments, creation, store
+from looper.tasks.registry import Task, registered, task_of
+from looper.tasks.schema import calls
+from looper.worker.settings import is_async
+from looper.worker.slots import Handler
+from looper.worker.tasks import deliver_wrapped
+from looper.worker.worker import Worker
+
+_PRUNE_SECONDS = 60
+_MAX_KEEP = 50 * 365 * 86400
+
+
+class _Tasks(Outbox[Any], PerRow):
+    """The rows of some tasks. Those of others are never claimed, and so spend no attempt."""
+
+    def __init__(self, known: dict[str, Task], lease: Duration) -> None:
+        super().__init__(calls, where=calls.c.name.in_(sorted(known)), lease=lease)
+        self._known = known
+
+    def for_row(self, row: Any) -> Spec[Any]:
+        return self._known[row.name].retries
+
+
+class TaskWorker(Worker):
+    """Runs offloaded tasks. Each option may be a class attribute instead.
+
+    Args:
+        db: The database that `offload` writes to.
+        tasks: The functions to run. By default every `@task` imported before the worker starts.
+        keep: How long a finished task stays in the table. Parked ones are never deleted.
+        lease: How long after its worker's death a task is given to another.
+        concurrency: As for `Worker`, as are the options below.
+        sleep: The longest wait between polls.
+        timeout: For tasks that have none of their own.
+        rate: The most tasks to start each second in this process.
+        context: A function whose result is entered around each task.
+        stop_timeout: End the process, with status 1, if a stop takes longer than this.
+    """
+
+    tasks: Collection[Callable[..., Any]] | None = None
+    keep: Duration = timedelta(days=7)
+    lease: Duration = 30
+    _prune_at = -math.inf
+
+    def __init__(
+        self,
+        db: Any = None,
+        *,
+        tasks: Collection[Callable[..., Any]] | None = None,
+        keep: Duration | None = None,
+        lease: Duration | None = None,
+        concurrency: int | None = None,
+        sleep: Duration | None = None,
+        timeout: Duration | None = None,
+        rate: float | None = None,
+        context: Callable[[], Any] | None = None,
+        stop_timeout: Duration | None = None,
+    ) -> None:
+        own = {"tasks": tasks, "keep": keep, "lease": lease}
+        vars(self).update({name: value for name, value in own.items() if value is not None})
+        super().__init__(
+            db,
+            concurrency=concurrency,
+            sleep=sleep,
+            timeout=timeout,
+            rate=rate,
+            context=context,
+            stop_timeout=stop_timeout,
+        )
+        self._kept()
+        for name in ("max_attempts", "backoff"):
+            if hasattr(self, name):
+                raise ConfigError(f"{name} is each task's option; write @task({name}=...)")
+
+    def _known(self) -> dict[str, Task]:
+        if self.tasks is None:
+            return dict(registered)
+        if isinstance(self.tasks, str) or not isinstance(self.tasks, Collection):
+            raise ConfigError(f"tasks must be a list of @task functions, not {self.tasks!r}")
+        return {task.name: task for task in map(task_of, self.tasks)}
+
+    def _kept(self) -> timedelta:
+        return timedelta(seconds=min(options.seconds("keep", self.keep), _MAX_KEEP))
+
+    @property
+    def table(self) -> Outbox[Any]:
+        return _Tasks(self._known(), self.lease)
+
+    @property
+    def deliver(self) -> Callable[[Any], Any]:
+        functions = {name: task.function for name, task in self._known().items()}
+        awaited = {name for name, function in functions.items() if is_async(function)}
+
+        def call(row: Any) -> Any:
+            _, name, packed = row
+            args, kwargs = arguments.unpack(packed)
+            return functions[name](*args, **kwargs)
+
+        async def call_async(row: Any) -> Any:
+            return await call(row)
+
+        if len(awaited) in (0, len(functions)):
+            return call_async if awaited else call
+        # Among plain functions, a coroutine keeps a thread waiting while the event loop runs it.
+        timed = Handler(call, lambda row, error, parked: None, None, self._timeouts())
+        return lambda row: deliver_wrapped(timed, row) if row[1] in awaited else call(row)
+
+    def _timeouts(self) -> Callable[[Any], float | None] | None:
+        default = super()._timeouts()
+        own = {name: task.timeout for name, task in self._known().items() if task.timeout}
+        if not own:
+            return default
+        return lambda row: own.get(row.name) or (default(row) if default else None)
+
+    def _prepare(self, link: Link) -> None:
+        creation.prepare(link)
+        self._prune_at = -math.inf
+        if not self._known():
+            log.warning("tasks.none", fix="import the modules that define your @task functions")
+
+    def _chores(self, ledger: Ledger) -> None:
+        if time.monotonic() < self._prune_at:
+            return
+        keep = self._kept()
+        self._prune_at = time.monotonic() + min(max(keep.total_seconds(), 1), _PRUNE_SECONDS)
+        try:
+            more = ledger.run(lambda tx: store.prune(tx.connection, keep), wait=0)
+        except Busy:
+            self._prune_at = time.monotonic() + 1
+        except DBAPIError as error:  # no reason to stop running tasks
+            log.warning("tasks.unpruned", error=log.summary(error))
+        else:
+            if more:
+                self._prune_at = -math.inf
+                control_of(self).wake()

@@ -1,0 +1,309 @@
+"""`offload`: what it stores, in whose transaction, and what it refuses."""
+
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+from alembic.autogenerate import compare_metadata, produce_migrations, render_python_code
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from sqlalchemy import MetaData, create_engine, inspect, make_url, select, text
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+from looper import (
+    ConfigError,
+    GiveUp,
+    TaskWorker,
+    declare_tasks,
+    offload,
+    task,
+    task_status,
+    testing,
+)
+from tests.support import Base, Mailing, mailings
+
+seen = []
+
+
+@pytest.fixture(autouse=True)
+def forget():
+    seen.clear()
+
+
+@task
+def note(value=None, *, extra=None):
+    if value == "give up":
+        raise GiveUp("no such part")
+    seen.append(value if extra is None else (value, extra))
+
+
+@task
+def other():
+    seen.append("other")
+
+
+def drain(db):
+    return TaskWorker(db.url, tasks=[note, other]).drain()
+
+
+def stored(db):
+    if not inspect(db.engine).has_table("looper_tasks"):
+        return []
+    return db.column("SELECT id FROM looper_tasks ORDER BY id")
+
+
+def test_a_call_is_stored_and_made_once_with_its_arguments(empty):
+    value = {"text": "é😀\x00\ud800'\\%s:x", "numbers": [2**70, -0.5], "none": None, "yes": True}
+    number = offload(empty.url, note, args=(value,), kwargs={"extra": (1, 2)})
+    assert stored(empty) == [number] and seen == []
+    assert task_status(empty.url, number).state == "due"
+    assert drain(empty).delivered == 1
+    assert drain(empty).delivered == 0
+    assert seen == [(value, [1, 2])]
+    status = task_status(empty.engine, number)
+    assert (status.state, status.name) == ("done", f"{__name__}.note")
+    assert abs(status.finished_at - datetime.now(UTC)) < timedelta(minutes=1)
+
+
+def test_at_and_delay_hold_a_task_back(empty):
+    hour = timedelta(hours=1)
+    moment = datetime.now(ZoneInfo("America/New_York")) + hour
+    timed = offload(empty.engine, note, at=moment)
+    delayed = [offload(empty.engine, note, delay=delay) for delay in (3600, 3600.5, hour)]
+    offload(empty.engine, note, args=("past",), at=moment - 2 * hour)
+    drain(empty)
+    assert seen == ["past"]
+    assert task_status(empty.url, timed).run_at == moment
+    for number in delayed:
+        status = task_status(empty.url, number)
+        assert status.state == "scheduled"
+        assert abs(status.run_at - moment) < timedelta(minutes=1)
+    assert testing.drain(TaskWorker(empty.url), now=moment + hour).delivered == 4
+
+
+@pytest.mark.parametrize("handle", ["session", "scoped", "connection"])
+def test_it_joins_the_transaction_even_when_it_has_to_create_the_table(db, handle):
+    engine = create_engine(db.url, pool_size=1, max_overflow=0, pool_timeout=5)
+    caller = {
+        "session": lambda: Session(engine),
+        "scoped": lambda: scoped_session(sessionmaker(engine)),
+        "connection": engine.connect,
+    }[handle]()
+    for end in (caller.rollback, caller.commit):
+        caller.execute(select(mailings)).all()
+        caller.execute(mailings.insert().values(body="mine"))
+        number = offload(caller, note)
+        assert db.pending() == stored(db) == []
+        end()
+    caller.close()
+    engine.dispose()
+    assert stored(db) == [number] and len(db.pending()) == 1
+
+
+def test_first_use_inside_a_transaction_that_has_read(db):
+    with Session(db.engine) as session:
+        session.scalars(select(Mailing)).all()
+        number = offload(session, note, args=(1,), key="a")
+        session.commit()
+        assert offload(session, note, key="a") == number
+        assert task_status(session, number).state == "due"
+
+
+def test_a_sessionmaker_or_a_function_commits_at_once(empty):
+    sources = [sessionmaker(empty.engine), lambda: Session(empty.engine), lambda: empty.engine]
+    numbers = [offload(source, note) for source in sources]
+    assert stored(empty) == numbers
+
+
+def test_in_memory_sqlite_keeps_the_applications_transaction_open():
+    engine = create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    with Session(engine) as session:
+        session.execute(mailings.insert())
+        offload(engine, note, args=(1,))
+        assert testing.drain(TaskWorker(engine)).delivered == 1
+        assert len(session.scalars(select(Mailing)).all()) == 1
+        session.rollback()
+        assert session.scalars(select(Mailing)).all() == []
+
+
+def test_testing_drain_runs_uncommitted_tasks_and_commits_nothing(db):
+    with Session(db.engine) as session:
+        session.add(Mailing())
+        session.flush()
+        number = offload(session, note, args=("inline",))
+        assert testing.drain(TaskWorker(), db=session).delivered == 1
+        assert task_status(session, number).state == "done"
+        session.rollback()
+    assert seen == ["inline"]
+    assert db.pending() == stored(db) == []
+
+
+def test_many_first_uses_at_once_with_one_key_leave_one_task(empty):
+    start = threading.Barrier(6)
+
+    def first_use(_):
+        start.wait()
+        return offload(empty.url, note, key="same")
+
+    with ThreadPoolExecutor(6) as pool:
+        numbers = set(pool.map(first_use, range(6)))
+    assert list(numbers) == stored(empty) and len(numbers) == 1
+
+
+def test_a_key_stands_for_pending_work_of_one_function(empty):
+    first = offload(empty.url, note, args=(1,), key="part")
+    assert offload(empty.url, note, args=(2,), key="part") == first
+    for key in ("Part", "part ", "x" * 5000, 7):
+        offload(empty.url, note, args=(key,), key=key)
+    offload(empty.url, other, key="part")
+    drain(empty)
+    assert seen == [1, "Part", "part ", "x" * 5000, 7, "other"]
+    second = offload(empty.url, note, args=(3,), key="part")
+    assert second != first and offload(empty.url, note, key="part") == second
+    assert task_status(empty.url, first).state == "done"
+
+
+def test_a_parked_task_frees_its_key_and_stays_parked(empty):
+    parked = offload(empty.url, note, args=("give up",), key=1)
+    drain(empty)
+    offload(empty.url, note, args=("again",), key=1)
+    counts = drain(empty)
+    assert (counts.delivered, counts.parked, seen) == (1, 0, ["again"])
+    assert task_status(empty.url, parked).state == "parked"
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_a_twin_waits_for_the_commit_and_an_old_snapshot_swallows_nothing(db):
+    first = offload(db.url, note, args=(1,), key="k")
+    with db.engine.connect() as connection:
+        assert offload(connection, note, key="k") == first
+        assert drain(db).delivered == 0
+        connection.commit()
+        connection.execute(text("SELECT * FROM looper_tasks")).all()
+        assert drain(db).delivered == 1
+        assert offload(connection, note, key="k") != first
+
+
+def test_dropped_tables_come_back(empty):
+    offload(empty.engine, note)
+    declare_tasks(metadata := MetaData())
+    metadata.drop_all(empty.engine)
+    assert task_status(empty.engine, 1) is None
+    assert stored(empty) == []
+    assert [offload(empty.engine, note)] == stored(empty)
+
+
+def test_the_largest_arguments_fit_every_database(empty):
+    offload(empty.url, note, args=("x" * 999_900,))
+    drain(empty)
+    assert seen == ["x" * 999_900]
+
+
+@pytest.mark.only("postgresql")
+def test_the_tables_go_to_the_callers_schema(empty):
+    empty.execute("CREATE SCHEMA a; CREATE SCHEMA b")
+    with empty.engine.begin() as connection:
+        connection.execute(text("SET LOCAL search_path = a"))
+        offload(connection, note)
+    translated = empty.engine.execution_options(schema_translate_map={None: "b"})
+    number = offload(translated, note, args=("b",), key=1)
+    assert TaskWorker(translated).drain().delivered == 1
+    assert task_status(translated, number).state == "done"
+    assert empty.column("SELECT id FROM a.looper_tasks") == [1] and stored(empty) == []
+
+
+@pytest.mark.only("postgresql")
+def test_without_the_right_to_create_the_error_has_the_ddl(empty):
+    user = f"u{empty.name}"
+    empty.execute(f"CREATE ROLE {user} LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    url = make_url(empty.url).set(username=user)
+    with pytest.raises(ConfigError, match="can't create looper_tasks") as refusal:
+        offload(url, note)
+    empty.execute(str(refusal.value).partition("it:\n")[2])
+    empty.execute(f"GRANT ALL ON ALL TABLES IN SCHEMA public TO {user}")
+    empty.execute(f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA public TO {user}")
+    offload(url, note)
+    assert TaskWorker(url).drain().delivered == 1
+
+
+@pytest.mark.parametrize("creator", ["alembic", "looper"])
+def test_alembic_creates_the_tables_and_then_finds_nothing_to_change(empty, creator):
+    metadata = MetaData()
+    assert declare_tasks(metadata) is declare_tasks(metadata)
+    if creator == "alembic":
+        with empty.engine.begin() as connection:
+            context = MigrationContext.configure(connection)
+            operations = produce_migrations(context, metadata).upgrade_ops
+            code = render_python_code(operations, migration_context=context)
+            imports = "import sqlalchemy as sa\nfrom sqlalchemy.dialects import mysql\n"
+            exec(f"{imports}if True:\n    {code}", {"op": Operations(context)})
+        assert set(inspect(empty.engine).get_table_names()) == set(metadata.tables)
+    assert offload(empty.url, note, key=1) == offload(empty.url, note, key=1)
+    assert drain(empty).delivered == 1
+    with empty.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+loop = []
+loop.append(loop)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"args": "path"}, r"args=\(value,\)"),
+        ({"kwargs": [1]}, "must be a dict"),
+        ({"args": (1, 2)}, "don't fit .*note: too many"),
+        ({"kwargs": {"typo": 1}}, "unexpected keyword argument 'typo'"),
+        ({"args": (b"x",)}, "no bytes"),
+        ({"args": ([{"a": datetime.now()}],)}, "no datetime"),
+        ({"args": (float("nan"),)}, "no nan"),
+        ({"args": ({1: 2},)}, "int key"),
+        ({"args": (loop,)}, "contain themselves"),
+        ({"args": ("x" * 1_000_000,)}, "1,000,000 bytes"),
+        ({"args": ("é" * 200_000,)}, "1,000,000 bytes"),
+        ({"args": ([[[0] * 10_000] * 10_000] * 10_000,)}, "1,000,000 bytes"),
+        ({"at": datetime(2030, 1, 1)}, "time zone"),
+        ({"at": datetime.max.replace(tzinfo=UTC)}, "years"),
+        ({"at": datetime.now(UTC), "delay": 1}, "not both"),
+        ({"delay": "60"}, "delay must be"),
+        ({"delay": 1e30}, "delay must be at most"),
+        ({"key": object()}, "key must be"),
+        ({"via": "cron"}, "via must be"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_database_is_touched(tmp_path, options, words):
+    with pytest.raises(ConfigError, match=words):
+        offload(f"sqlite:///{tmp_path}/app.db", note, **options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_only_a_marked_function_can_be_offloaded():
+    with pytest.raises(ConfigError, match="print is not a task"):
+        offload("sqlite://", print)
+    with pytest.raises(ConfigError, match="@task above"):
+        offload("sqlite://", functools.wraps(note)(lambda: None))
+
+
+def test_task_refuses_bad_definitions():
+    def plain(): ...
+
+    def generator():
+        yield
+
+    for words, define in {
+        "max_attempts": lambda: task(max_attempts=0),
+        "backoff": lambda: task(backoff=5),
+        "timeout": lambda: task(timeout=-1),
+        "by keyword": lambda: task("name"),
+        "lambda": lambda: task(lambda: None),
+        "yield": lambda: task(generator),
+        "colon": lambda: task(name="schedule:Jobs.a")(plain),
+        "belongs to": lambda: task(name=f"{__name__}.note")(plain),
+    }.items():
+        with pytest.raises(ConfigError, match=words):
+            define()
