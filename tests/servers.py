@@ -25,6 +25,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def program(name, *folders):
     path = os.pathsep.join([*folders, os.environ["PATH"], "/usr/sbin", "/usr/libexec"])
     found = shutil.which(name, path=path)

@@ -1,0 +1,114 @@
+"""What a worker costs to keep, on Linux: python -m tests.benchmarks.footprint [GROUP...]"""
+
+import contextlib
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.benchmarks.harness import fill, main, park, rest
+from tests.support import ROOT
+
+SECONDS = 30
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+DRIVERS = {"postgresql": "psycopg", "mariadb": "pymysql", "sqlite": "sqlite3"}
+WORKER = "import sys, looper; worker = looper.Worker(sys.argv[1], 'mailings', deliver=id)"
+FAILING = """
+import logging, sys, looper
+logging.getLogger("looper").setLevel("CRITICAL")
+def deliver(row):
+    ballast = bytes(10_000) + b"x"
+    raise ValueError(row.id)
+outbox = looper.Outbox("mailings", backoff=looper.Backoff(first=3600))
+looper.Worker(sys.argv[1], outbox, deliver=deliver).drain()
+"""
+
+
+def cpu_seconds(pid):
+    """Of a process and its children, from the scheduler's own count of each thread."""
+    total = 0
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            total += int((thread / "schedstat").read_text().split()[0]) / 1e9
+            total += sum(map(cpu_seconds, (thread / "children").read_text().split()))
+    return total
+
+
+def idle(side, parked):
+    def contender(db):
+        db.create()
+        if parked:
+            park(db, parked)
+        rest(db)
+        worker = subprocess.Popen(
+            [sys.executable, "-c", f"{WORKER}; worker.run()", db.url], cwd=ROOT
+        )
+        try:
+            time.sleep(6)
+            pid = worker.pid if side == "worker" else db.server.process.pid
+            before = cpu_seconds(pid)
+            time.sleep(SECONDS)
+            return (cpu_seconds(pid) - before) / SECONDS * 100
+        finally:
+            worker.terminate()
+            worker.wait()
+
+    return contender
+
+
+def memory(program, rows=0, body=None):
+    def contender(db):
+        db.create()
+        if body:
+            if db.mysql:
+                db.execute("ALTER TABLE mailings MODIFY body LONGTEXT")
+            for _ in range(rows // 10):
+                db.add(10, body="x" * body)
+        elif rows:
+            fill(db, rows)
+        command = [sys.executable, "-c", f"{program}\n{PEAK}", db.url]
+        return (
+            int(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout) / 1024
+        )
+
+    return contender
+
+
+GROUPS = {
+    "memory (MB), the bare mixin": (
+        "sqlite",
+        {"Looper": memory("import looper; x = looper.Looper(); x.loopme(x.stop)")},
+    )
+}
+for kind, driver in DRIVERS.items():
+    dialect = "mysql" if kind == "mariadb" else kind
+    drain = f"{WORKER}; worker.drain()"
+    GROUPS[f"memory (MB), {kind}"] = (
+        kind,
+        {
+            "importing the dependencies": memory(
+                f"import sqlalchemy.orm, sqlalchemy.dialects.{dialect}, structlog, {driver}"
+            ),
+            "10,000 rows": memory(drain, 10_000),
+            "a million rows": memory(drain, 1_000_000),
+            "500 rows of 1 MB": memory(drain, 500, 1_000_000),
+        },
+    )
+    GROUPS[f"failures (MB), {kind}"] = (
+        kind,
+        {
+            "10,000 failures": memory(FAILING, 10_000),
+            "100,000 failures": memory(FAILING, 100_000),
+        },
+    )
+    GROUPS[f"idle (% of a core), {kind}"] = (
+        kind,
+        {
+            f"{side}, {parked:,} parked": idle(side, parked)
+            for side in ("worker", "database")[: 1 if kind == "sqlite" else 2]
+            for parked in (0, 100_000)
+        },
+    )
+
+if __name__ == "__main__":
+    main(GROUPS, "units as named")

@@ -1,0 +1,61 @@
+"""Logs are visible with no set-up, follow the application's, and leak nothing."""
+
+import os
+
+import pytest
+
+from looper import Outbox, Worker, current_claim
+from tests.support import mailings
+
+FAILS = """
+from looper import Looper
+
+looper = Looper()
+
+def work():
+    secret = "hunter" + "2"
+    looper.stop()
+    raise OSError("\\x1b[2Jcannot reach smtp://me:" + secret + "@mail/")
+
+looper.loopme(work)
+"""
+SET_UPS = {
+    "none": ("", "[error] loop.failed"),
+    "stdlib": ("import logging; logging.basicConfig()", "ERROR:looper:loop.failed"),
+    "structlog": (
+        "import structlog as s; s.configure(processors="
+        "[s.processors.dict_tracebacks, s.processors.JSONRenderer()])",
+        '"event": "loop.failed"',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+def test_a_failure_is_logged_with_its_traceback_and_no_secret(spawn, name):
+    set_up, expected = SET_UPS[name]
+    output = spawn(set_up + FAILS).ends()
+    assert expected in output and "in work" in output and "smtp://me:***@mail/" in output
+    assert "hunter2" not in output and "\x1b" not in output
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_does_not_stop_the_loop(spawn):
+    script = (
+        "import sys; sys.stderr = open('/dev/full', 'w')" + FAILS + "sys.stderr = None; print('ok')"
+    )
+    assert "ok" in spawn(script).ends()
+
+
+def test_a_database_error_is_reported_without_the_values_in_it(db, logs):
+    db.execute("CREATE TABLE names (name VARCHAR(50) PRIMARY KEY)")
+    db.execute("INSERT INTO names VALUES ('private')")
+    db.add(body="private")
+
+    def deliver(row):
+        from sqlalchemy import text
+
+        current_claim().session.execute(text("INSERT INTO names VALUES (:n)"), {"n": row.body})
+
+    Worker(db.engine, mailings, deliver=deliver).drain()
+    stored = Outbox(mailings).failed(db.engine)[0].error
+    assert "IntegrityError" in stored and "private" not in stored + "".join(logs())

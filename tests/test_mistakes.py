@@ -1,0 +1,136 @@
+"""Mistakes fail at the start, with the remedy."""
+
+import sys
+
+import pytest
+from sqlalchemy import Column, Integer, MetaData, Table, make_url
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.orm import Session
+
+from looper import Backoff, ConfigError, Flag, Outbox, Postpone, Worker, next_for_delivery
+from tests.support import Mailing, effects, mailings
+
+
+def refused(db, table, words, **options):
+    with pytest.raises(ConfigError, match=words) as raised:
+        Worker(db, table, deliver=id, **options).run()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ("mailing", "no table 'mailing'.*effects, mailings"),
+        ("nowhere.mailings", "nowhere"),
+        (Outbox("mailings", scheduled_at="send_at"), "no column 'send_at'.*scheduled_at=.*body"),
+        (Outbox("mailings", delivered_at="sent_at"), "no column 'sent_at'.*delivered_at="),
+        (Outbox("mailings", delivered_at="id"), "NOT NULL"),
+        (Outbox("mailings", delivered=Flag("body")), "holds text"),
+        (Outbox("mailings", where="chanel = 'sms'"), "chanel"),
+        (Outbox("mailings", where="body ="), "(?i)syntax"),
+        (Outbox(mailings, where=effects.c.mailing_id == 1), "subquery"),
+    ],
+    ids=str,
+)
+def test_a_wrong_table_or_column(db, table, words):
+    refused(db.engine, table, words)
+    with pytest.raises(ConfigError, match=words):
+        next_for_delivery(db.engine, table)
+
+
+def test_no_primary_key(db):
+    db.execute("CREATE TABLE loose (id INT, scheduled_at DATE, delivered_at DATE)")
+    refused(db.url, "loose", "no primary key")
+
+
+def test_a_model_with_a_column_that_the_table_lacks(db):
+    table = mailings.to_metadata(MetaData())
+    table.append_column(Column("not_migrated", Integer))
+    refused(db.url, table, "not_migrated")
+
+
+def test_a_database_that_does_not_exist(db, tmp_path):
+    refused(make_url(db.url).set(database=db.name + "x"), "mailings", "check the")
+    assert not (tmp_path / "app.dbx").exists()
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_a_wrong_password_is_named_and_not_shown(db):
+    url = make_url(db.url).set(username="guarded", password="hunter2")
+    assert "hunter2" not in refused(url, "mailings", "(?i)password|denied")
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_a_server_that_is_too_old(db):
+    db.engine.dialect.server_version_info = (5, 7, 1)
+    refused(db.engine, "mailings", "5.7.1 is too old; Looper needs")
+
+
+@pytest.mark.only("mariadb")
+def test_a_table_without_transactions(db):
+    db.execute("ALTER TABLE mailings ENGINE=MyISAM")
+    refused(db.url, "mailings", "MyISAM.*ENGINE=InnoDB")
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("app.db hunter2", "not a database URL"),
+        ("postgresql://me:hunter2", "not a database URL"),
+        ("postgresql://me:x@hunter2@127.0.0.1/app", "%40"),
+        ("oracle://me:hunter2@127.0.0.1/app", "not 'oracle'"),
+        ("postgresql+asyncpg://me:hunter2@127.0.0.1/app", r"postgresql\+psycopg://"),
+        ("sqlite://", "looper.testing"),
+        (42, "db must be"),
+        (Session(), "no engine"),
+    ],
+    ids=str,
+)
+def test_a_bad_url(url, words):
+    assert "hunter2" not in refused(url, "mailings", words)
+
+
+def test_a_missing_driver(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymysql", None)
+    refused("mysql://me@127.0.0.1:1/app", "mailings", "pip install 'pymysql'")
+
+
+def test_an_async_engine_is_refused_with_the_line_to_write():
+    from sqlalchemy import create_engine
+
+    engine = AsyncEngine(create_engine("postgresql+psycopg_async://127.0.0.1:1/app"))
+    refused(engine, "mailings", r"db=async_engine.url.set\(drivername='postgresql\+psycopg'\)")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: Worker("x", "t", concurrency=0), "concurrency must be at least 1"),
+        (lambda: Worker("x", "t", concurrency=2.5), "whole number"),
+        (lambda: Worker("x", "t", concurrency=10**6), "at most 10000"),
+        (lambda: Worker("x", "t", sleep=0), "sleep"),
+        (lambda: Worker("x", "t", rate=-1), "rate"),
+        (lambda: Worker("x", "t", timeout="1m"), "timeout"),
+        (lambda: Worker("x", "t").run(), "no handler"),
+        (lambda: Worker("x", "t", deliver=lambda: None).run(), "one argument"),
+        (lambda: Worker("x", "t", deliver=lambda row: (yield)), "yield"),
+        (lambda: Worker("x", deliver=id).run(), "no table"),
+        (lambda: Worker(table="t", deliver=id).run(), "no db"),
+        (lambda: type("W", (Worker,), {"lease": 5})("x", "t", deliver=id).run(), "lease=..."),
+        (lambda: Outbox(Mailing()), "not Mailing"),
+        (lambda: Outbox(Table), "not Table"),
+        (lambda: Outbox("t", lease=0), "lease"),
+        (lambda: Outbox("t", max_attempts=0), "max_attempts"),
+        (lambda: Outbox("t", timezone="Berlin"), "Europe/Berlin"),
+        (lambda: Outbox("t", delivered="sent"), "Flag"),
+        (lambda: Outbox("t", where=False), "where must be"),
+        (lambda: Flag("status", pending="a", done="a"), "another for done"),
+        (lambda: Backoff(jitter=2), "jitter"),
+        (lambda: Postpone("soon"), "seconds"),
+        (lambda: next_for_delivery("x", "t", limit=0), "limit"),
+        (lambda: next_for_delivery("x", "t", limit=10**6), "at most 10000"),
+    ],
+)
+def test_a_nonsense_option(mistake, words):
+    with pytest.raises(ConfigError, match=words):
+        mistake()

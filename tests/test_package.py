@@ -1,0 +1,54 @@
+"""What importing Looper costs, and what a type checker sees."""
+
+import sys
+
+import looper
+from tests.support import ROOT
+
+TYPED = """
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from looper import Outbox, Worker, next_for_delivery
+
+class Base(DeclarativeBase): ...
+
+class Mailing(Base):
+    __tablename__ = "mailings"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+for claim in next_for_delivery("url", Mailing):
+    with claim as mailing:
+        reveal_type(mailing)
+with next_for_delivery("url", Outbox(Mailing, lease=5))[0] as described:
+    reveal_type(described)
+with next_for_delivery("url", Outbox("mailings"))[0] as row:
+    reveal_type(row)
+
+class Mailer(Worker):
+    db = "url"
+    table = Mailing
+    sleep = 0.5
+
+    async def deliver(self, mailing: Mailing) -> None: ...
+"""
+
+
+def test_the_loop_imports_neither_sqlalchemy_nor_click(spawn):
+    script = """
+        import sys
+        from looper import Looper
+        looper = Looper()
+        looper.loopme(looper.stop)
+        assert not {"sqlalchemy", "click"} & sys.modules.keys()
+    """
+    spawn(script).ends()
+
+
+def test_every_export_resolves():
+    assert all(type(getattr(looper, name)).__name__ != "module" for name in looper.__all__)
+
+
+def test_a_type_checker_sees_the_row(spawn, tmp_path):
+    (tmp_path / "app.py").write_text(TYPED)
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "app.py"]
+    output = spawn(mypy, env={"MYPYPATH": str(ROOT)}).ends(timeout=170)
+    assert output.count('Revealed type is "app.Mailing"') == 2 and "row.Row[" in output
