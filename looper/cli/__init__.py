@@ -1,8 +1,11 @@
 """The `looper` command. It parses, calls and prints; `--help` must not import SQLAlchemy."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import click
 
-from looper.cli import daemons
+from looper.cli import daemons, drain, scaffold, table
 from looper.cli.common import Group
 
 
@@ -15,5 +18,7 @@ def cli() -> None:
     """
 
 
-for _command in daemons.COMMANDS:
+for _command in (*daemons.COMMANDS, drain.drain, table.table, scaffold.new, scaffold.unit):
     cli.add_command(_command)
+if find_spec("looper.cli.service"):
+    cli.add_command(import_module("looper.cli.service").service)

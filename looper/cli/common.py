@@ -84,12 +84,16 @@ def chosen(targets: Sequence[str], every: bool = False, **options: Any) -> list[
     return found
 
 
+def the_one(target: str | None, **options: Any) -> Settings:
+    return chosen([target] if target else [], **options)[0]
+
+
 def say(text: str) -> None:
     click.echo(log.clean(text))
 
 
 def say_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=_plain))
+    click.echo(json.dumps(value, indent=2, default=plain))
 
 
 def say_fields(fields: Sequence[tuple[str, object]]) -> None:
@@ -115,5 +119,7 @@ def span(seconds: float) -> str:
     return f"{whole}s"
 
 
-def _plain(value: Any) -> str:
+def plain(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.hex()
     return str(value.isoformat() if hasattr(value, "isoformat") else value)

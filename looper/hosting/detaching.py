@@ -16,10 +16,11 @@ from looper import log
 from looper.errors import LooperError
 from looper.hosting import channel
 from looper.hosting.health import Hosted
-from looper.hosting.pidfile import PidFile
 from looper.hosting.settings import Settings
 
 assert sys.platform != "win32"
+
+from looper.hosting.pidfile import PidFile  # noqa: E402
 
 _TAIL_BYTES = 4000
 

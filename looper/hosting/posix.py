@@ -11,11 +11,12 @@ from collections.abc import Callable
 from looper import log
 from looper.errors import LooperError
 from looper.hosting import accounts, channel, detaching
-from looper.hosting.pidfile import PidFile
 from looper.hosting.report import Report
 from looper.hosting.settings import Settings
 
 assert sys.platform != "win32"
+
+from looper.hosting.pidfile import PidFile  # noqa: E402
 
 _REMIND_SECONDS = 10
 _SILENT_SECONDS = 5

@@ -8,20 +8,28 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from looper import log
-from looper.errors import ConfigError
+from looper.errors import ConfigError, LooperError
 from looper.hosting import logs, streams, targets
 from looper.hosting.health import Hosted
 from looper.hosting.settings import Settings
 from looper.hosting.systemd import Notifier
-from looper.loop import run_all
+from looper.loop import Looper, run_all
 
 # A loop whose first call raises ConfigError ends at once, and should fail its start.
 _FIRST_CALL_SECONDS = 0.2
 
 
+def _run(loopers: list[Looper]) -> None:
+    if len(loopers) == 1:
+        loopers[0].run()  # on the main thread, as it would be in a script
+    else:
+        run_all(*loopers)
+
+
 def serve(
     hosted: Sequence[Hosted],
     *,
+    work: Callable[[list[Looper]], None] = _run,
     on_ready: Callable[[], None] = lambda: None,
     on_failure: Callable[[str], None] = lambda text: None,
 ) -> int:
@@ -39,15 +47,11 @@ def serve(
                 each.looper = targets.load(each.settings)
             logs.configure(settings)
             if settings.health_port:
-                from looper.hosting import web
+                from looper.hosting.web import listening
 
-                stack.enter_context(web.listening(hosted))
+                stack.enter_context(listening(hosted))
             stack.enter_context(_watching(hosted, descriptors, on_ready))
-            loopers = [each.looper for each in hosted if each.looper is not None]
-            if len(loopers) == 1:
-                loopers[0].run()
-            else:
-                run_all(*loopers)
+            work([each.looper for each in hosted if each.looper is not None])
     except KeyboardInterrupt:
         return 130
     except (Exception, SystemExit) as error:
@@ -82,7 +86,7 @@ def prepare(settings: Settings) -> list[streams.Descriptor]:
 
 def explain(error: BaseException) -> str:
     """One line for a mistake in the set-up, and the traceback for anything else."""
-    if isinstance(error, ConfigError):
+    if isinstance(error, LooperError):
         return f"Error: {log.clean(str(error))}"
     return log.trace(error)
 

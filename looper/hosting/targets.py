@@ -7,12 +7,15 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from looper.errors import ConfigError
 from looper.hosting.project import suggest
 from looper.hosting.settings import Settings
 from looper.loop import Looper
+
+if TYPE_CHECKING:
+    from looper.worker.worker import Worker
 
 
 def enter(settings: Settings) -> None:
@@ -87,3 +90,11 @@ def _file(directory: Path, place: str) -> ModuleType:
             f"{file.name} can't be imported, as {name!r} means another module; rename it"
         )
     return importlib.import_module(name)
+
+
+def as_worker(looper: Looper) -> "Worker":
+    from looper.worker.worker import Worker  # imports SQLAlchemy
+
+    if not isinstance(looper, Worker):
+        raise ConfigError(f"{type(looper).__name__} is not a Worker, so it has no table")
+    return looper

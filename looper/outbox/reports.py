@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +13,9 @@ from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Tx
 from looper.outbox.schema import PARKED, unpack_error
+from looper.outbox.times import Epochs, SQLiteTimes, Typed
+
+_JULIAN_1970 = 2440587.5
 
 
 @dataclass(frozen=True)
@@ -56,31 +60,90 @@ class Failure:
 
 def status(ledger: Ledger, tx: Tx) -> Status:
     sql, now = ledger.sql, ledger.now(tx, within=0)
-    params = ledger.window(tx, now)
-    state = held = "NULL"
+    params = ledger.window(tx, now) | {"day": now / 86400 + _JULIAN_1970}
+    due = _due(ledger)
+    ours = sql.table.where + (f" AND {sql.times.sql} IS NOT NULL" if sql.times else "")
+    # Count the rows by their time alone, then move those with an entry. Looking up each row's
+    # entry takes several times as long. One statement, so that both see the same moment.
+    query = f"SELECT 'all', sum({due}), count(*), NULL FROM {sql.table.name} "
+    query += f"WHERE {sql.pending} AND {ours}"
+    stands = f"NOT (entry.token IS NULL AND {sql.changed})"
     if ledger.exists:
-        held = sql.entry("entry.held_until")
-        state = sql.entry(
-            f"CASE WHEN entry.token IS NULL AND {sql.changed} THEN NULL "
-            f"WHEN entry.held_until <= {sql.clock} THEN 'ready' "
-            f"WHEN entry.token IS NOT NULL THEN 'running' "
-            f"WHEN entry.held_until >= {PARKED} THEN 'parked' "
-            "WHEN entry.attempts > 0 THEN 'retrying' ELSE 'scheduled' END"
+        query += (
+            f" UNION ALL SELECT CASE WHEN held_until <= {sql.clock} THEN 'due' "
+            f"WHEN token IS NOT NULL THEN 'running' WHEN held_until >= {PARKED} THEN 'parked' "
+            "WHEN attempts > 0 THEN 'retrying' ELSE 'scheduled' END, "
+            f"(SELECT {due} FROM {sql.table.name} WHERE {sql.same} AND {sql.still_pending} "
+            f"AND {ours} AND {stands}), count(*), min(held_until) "
+            f"FROM {sql.ledger} entry GROUP BY 1, 2"
         )
-    timed = f"AND {sql.times.sql} IS NOT NULL" if sql.times else ""
-    query = (
-        f"SELECT coalesce({state}, CASE WHEN NOT {sql.due} THEN 'scheduled' ELSE 'due' END), "
-        f"count(*), min({sql.times.seconds if sql.times else 'NULL'}), min({held}) "
-        f"FROM {sql.table.name} WHERE {sql.pending} AND {sql.table.where} {timed} GROUP BY 1"
-    )
     counts, lag = dict.fromkeys(("due", "scheduled", "running", "retrying", "parked"), 0), 0.0
-    for name, count, oldest, ready_since in tx.rows(query, params):
-        counts["due" if name == "ready" else name] += count
-        if name == "due" and oldest is not None:
-            lag = max(lag, params["reading"] - float(oldest))
-        elif name == "ready":
-            lag = max(lag, now - ready_since)
+    untouched = 0  # due, and with no entry
+    for state, are_due, count, ready_since in tx.rows(query, params):
+        if state == "all":
+            untouched += int(are_due or 0)
+            counts["scheduled"] += count - int(are_due or 0)
+        elif are_due is not None:
+            counts[state] += count
+            if are_due:
+                untouched -= count
+            else:
+                counts["scheduled"] -= count
+            if state == "due":
+                lag = max(lag, now - ready_since)
+    counts["due"] += untouched
+    if untouched and sql.times:
+        # More than the first: times that are spelt in several ways don't sort exactly.
+        oldest = tx.scalar(
+            f"SELECT min(seconds) FROM (SELECT {sql.times.seconds} AS seconds "
+            f"FROM {sql.table.name} WHERE {sql.pending} AND {ours} AND {due} = 1 "
+            + (f"AND NOT coalesce({sql.entry(stands)}, 1 = 0) " if ledger.exists else "")
+            + f"ORDER BY {sql.times.sql} LIMIT {min(untouched, 1000)}) oldest",
+            params,
+        )
+        lag = lag if oldest is None else max(lag, params["reading"] - float(oldest))
     return Status(**counts, lag=round(lag, 3))
+
+
+def _due(ledger: Ledger) -> str:
+    """1 if a row is due or its time is unreadable, else 0. Quick for times far from now."""
+    times, quick = ledger.sql.times, ""
+    if isinstance(times, Typed):
+        quick = (
+            f"WHEN {times.sql} < {times.stored(':low')} THEN 1 "
+            f"WHEN {times.sql} > {times.stored(':high')} THEN 0"
+        )
+    elif isinstance(times, SQLiteTimes):
+        # The exact test calls Python. SQLite's own reading takes a naive time for UTC.
+        days = 1e-5 if times.zone is UTC else 1
+        number = Epochs(times.sql, times.column, times.zone).passed
+        quick = (
+            f"WHEN {times.sql} < '' THEN coalesce({number}, 1) "  # numbers sort before any text
+            f"WHEN julianday({times.sql}) < :day - {days} THEN 1 "
+            f"WHEN julianday({times.sql}) > :day + {days} THEN 0"
+        )
+    return f"CASE {quick} WHEN NOT {ledger.sql.due} THEN 0 ELSE 1 END"
+
+
+def holders(ledger: Ledger, tx: Tx) -> dict[str, list[Any]]:
+    """The keys that each process (`host:pid`) holds."""
+    sql, held = ledger.sql, defaultdict(list)
+    if ledger.exists:
+        rows = tx.rows(
+            f"SELECT {sql.entry_keys}, holder FROM {sql.ledger} entry WHERE token IS NOT NULL "
+            f"AND held_until > {sql.clock} AND (SELECT {sql.still_pending} AND {sql.table.where} "
+            f"FROM {sql.table.name} WHERE {sql.same}) ORDER BY holder, {sql.entry_keys}"
+        )
+        for key, row in zip(sql.keys_of(rows), rows, strict=True):
+            held[row[-1]].append(ledger.rows.public_key(key))
+    return dict(held)
+
+
+def waiting(ledger: Ledger, tx: Tx) -> list[Any]:
+    """The keys of the rows that `retry` can act on."""
+    sql = ledger.sql
+    query = f"SELECT {sql.entry_keys} FROM {sql.ledger} entry WHERE {_waiting(ledger)}"
+    return [*map(ledger.rows.public_key, sql.keys_of(tx.rows(query)))] if ledger.exists else []
 
 
 def failures(
