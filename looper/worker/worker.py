@@ -81,6 +81,10 @@ class Worker(Looper):
     def _chores(self, ledger: Ledger) -> None:
         """Called before each round of claiming, where an outage is waited out."""
 
+    def _describe(self, details: dict[str, Any]) -> dict[str, Any]:
+        """What to tell a host, given what any worker would."""
+        return details
+
     def _timeouts(self) -> Callable[[Any], float | None] | None:
         """A function from a row to its timeout, or None if no row has one."""
         if self.timeout is None:
