@@ -1,11 +1,11 @@
 """The Unix socket on which a daemon answers `status`, `pause` and `resume`."""
 
 import contextlib
-import json
 import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,9 +43,9 @@ def listen(path: Path, hosted: Hosted) -> None:
                         hosted.looper.pause()
                     elif hosted.looper is not None and request == b"resume":
                         hosted.looper.resume()
-                    client.sendall(json.dumps(vars(hosted.report()), default=str).encode())
+                    client.sendall(hosted.report().dumps())
             except OSError:
-                threading.Event().wait(0.05)  # the caller left, or descriptors have run out
+                time.sleep(0.05)  # the caller left, or descriptors have run out
             except Exception as error:
                 log.error("status.failed", exception=log.trace(error))
 
@@ -59,9 +59,7 @@ def ask(path: Path, request: str, patience: float = _PATIENCE) -> Report:
         _reach(client.connect, path)
         client.sendall(request.encode())
         with client.makefile("rb") as stream:
-            answer = json.load(stream)
-    # The daemon may be of another version.
-    return Report(**{key: answer[key] for key in Report.__dataclass_fields__ if key in answer})
+            return Report.loads(stream.read())
 
 
 def _reach(action: Callable[[str], None], path: Path) -> None:

@@ -9,7 +9,6 @@ import select
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Any, NoReturn
 
 from looper import log
@@ -17,12 +16,11 @@ from looper.errors import LooperError
 from looper.hosting import channel
 from looper.hosting.health import Hosted
 from looper.hosting.settings import Settings
+from looper.hosting.waiting import log_size, log_tail
 
 assert sys.platform != "win32"
 
 from looper.hosting.pidfile import PidFile  # noqa: E402
-
-_TAIL_BYTES = 4000
 
 
 def register(hosted: Hosted) -> bool:
@@ -41,7 +39,7 @@ def launch(settings: Settings, deadline: float) -> bool:
     In the daemon itself this ends in SystemExit.
     """
     settings = dataclasses.replace(settings, log_file=settings.log_path)
-    logged = _size(settings.log_path)
+    logged = log_size(settings.log_path)
     _close_idle_connections()
     sys.stdout.flush()
     sys.stderr.flush()
@@ -71,7 +69,7 @@ def launch(settings: Settings, deadline: float) -> bool:
     reason = "ended before its loop ran"
     if "late" in heard:
         reason = "did not reach loopme() in time, and was ended; see --start-timeout"
-    raise LooperError(f"{settings.name} {reason}\n{_tail(settings.log_path, logged)}".strip())
+    raise LooperError(f"{settings.name} {reason}\n{log_tail(settings.log_path, logged)}".strip())
 
 
 def _hear(pipe: Any, deadline: float) -> dict[str, Any]:
@@ -139,15 +137,3 @@ def _close_idle_connections() -> None:
         for each in gc.get_objects():
             if type(each) is pools.QueuePool:
                 each.dispose()
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if os.path.isfile(path) else 0
-
-
-def _tail(path: Path, start: int) -> str:
-    if (size := _size(path)) <= start:
-        return ""
-    with path.open("rb") as file:
-        file.seek(max(start, size - _TAIL_BYTES))
-        return file.read().decode(errors="replace")

@@ -13,12 +13,12 @@ from looper.errors import LooperError
 from looper.hosting import accounts, channel, detaching
 from looper.hosting.report import Report
 from looper.hosting.settings import Settings
+from looper.hosting.waiting import await_end
 
 assert sys.platform != "win32"
 
 from looper.hosting.pidfile import PidFile  # noqa: E402
 
-_REMIND_SECONDS = 10
 _SILENT_SECONDS = 5
 
 
@@ -75,22 +75,16 @@ def stop(settings: Settings, timeout: float, force: bool, say: Callable[[str], N
     if status(settings, 1).state != "stopping":
         send(signal.SIGTERM)
         send(signal.SIGCONT)
-    deadline, remind = time.monotonic() + timeout, time.monotonic() + 0.5
-    while pidfile.holder() == pid:
-        if time.monotonic() >= deadline:
-            waiting = _in_hand(status(settings, 0.5))
-            if not force and pidfile.holder() == pid:
-                raise LooperError(
-                    f"{name} (pid {pid}) is still finishing {waiting} after {timeout:g} s, "
-                    "and will then stop; to end it now, use --force"
-                )
-            say(f"{name}: killing pid {pid}, which had not finished {waiting}")
-            send(signal.SIGKILL)
-            deadline = remind = time.monotonic() + _REMIND_SECONDS
-        elif time.monotonic() >= remind:
-            say(f"{name}: waiting for pid {pid} to finish {_in_hand(status(settings, 0.5))}")
-            remind += _REMIND_SECONDS
-        time.sleep(0.005)
+    await_end(
+        name,
+        pid,
+        alive=lambda: pidfile.holder() == pid,
+        report=lambda: status(settings, 0.5),
+        kill=lambda: send(signal.SIGKILL),
+        timeout=timeout,
+        force=force,
+        say=say,
+    )
     pidfile.clear()
     return True
 
@@ -114,14 +108,3 @@ def for_restart(settings: Settings) -> Settings:
     if settings.user or settings.group:
         accounts.look_up(settings)
     return settings
-
-
-def _in_hand(report: Report) -> str:
-    if keys := report.details.get("running"):
-        more = f" and {len(keys) - 10} more" if len(keys) > 10 else ""
-        return log.clean(f"{'rows' if len(keys) > 1 else 'row'} {', '.join(keys[:10])}{more}")
-    if report.details.get("outage_seconds"):
-        return "recording its work (the database is out of reach)"
-    if report.last_poll and not report.details:
-        return f"the call that began {time.time() - report.last_poll:.0f} s ago"
-    return "shutting down"

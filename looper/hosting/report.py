@@ -1,5 +1,6 @@
 """What `status` tells of a daemon."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,3 +37,11 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"paused": self.state == "paused", "healthy": self.healthy}
+
+    def dumps(self) -> bytes:
+        return json.dumps(vars(self), default=str).encode()
+
+    @classmethod
+    def loads(cls, data: bytes) -> "Report":
+        sent = json.loads(data)  # perhaps by a daemon of another version
+        return cls(**{key: sent[key] for key in cls.__dataclass_fields__ if key in sent})
