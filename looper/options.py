@@ -1,7 +1,8 @@
-"""Checks for the numbers that users pass, so that every option fails in the same words."""
+"""Checks for the values that users pass, so that every option fails in the same words."""
 
 import math
-from datetime import timedelta
+from datetime import UTC, timedelta, tzinfo
+from zoneinfo import ZoneInfo
 
 from looper.errors import ConfigError
 
@@ -32,3 +33,17 @@ def seconds(name: str, value: object, *, least: float = 0) -> float:
     if not isinstance(value, int | float):
         raise ConfigError(f"{name} must be seconds or a timedelta, not {value!r}")
     return float(number(name, value, least=least))
+
+
+def zone(timezone: str | tzinfo) -> tzinfo:
+    """Return the time zone of this name."""
+    if isinstance(timezone, tzinfo):
+        # A pytz zone gives wrong offsets when it is attached in the standard way.
+        name = getattr(timezone, "zone", None)
+        return ZoneInfo(name) if name else timezone
+    try:
+        return UTC if timezone == "UTC" else ZoneInfo(timezone)
+    except (KeyError, ValueError, TypeError, OSError):
+        raise ConfigError(
+            f"timezone {timezone!r} is unknown; use an IANA name such as 'Europe/Berlin'"
+        ) from None

@@ -47,6 +47,7 @@ def drain(
             db = db.connection(bind_arguments={"mapper": outbox.mapper})
         clock = None if now is None else lambda: instants.instant(now, outbox.zone)
         link = stack.enter_context(contextlib.closing(Link(bind_of(worker, db), clock)))
+        worker._prepare(link)
         keeper = Keeper(Ledger(link, outbox))
         keeper.on_failure = handler.on_failure
         if asyncio._get_running_loop() is None:  # an async test's own loop is busy calling us

@@ -57,7 +57,7 @@ def naive(zone):
 AWARE = (
     lambda m: m.astimezone(BERLIN).isoformat(),
     lambda v: datetime.fromisoformat(str(v)).timestamp(),
-)  # noqa: E731
+)
 FORMS = {
     "naive": ({"": "TIMESTAMP", "mariadb": "DATETIME(6)"}, "UTC", *naive(UTC)),
     "whole seconds": ({"": "TIMESTAMP(0)", "mariadb": "DATETIME"}, "UTC", *naive(UTC)),
@@ -224,6 +224,6 @@ def test_a_worker_whose_clock_is_ten_minutes_fast_is_not_early_and_robs_no_one(e
     table(empty, "BIGINT", [int(now) + offset for offset in (-9, -8, 300)])
     held = next_for_delivery(empty.url, "t")
     monkeypatch.setattr(time, "time", lambda real=time.time: real() + 600)
-    assert deliver_all(empty, "t") == deliver_all(empty, "t") + [2]
+    assert deliver_all(empty, "t") == [2]
     assert empty.column("SELECT flagged FROM looper_t_delivered_at") == [0] and held
     assert abs(empty.column("SELECT max(delivered_at) FROM t")[0] - now) < 60

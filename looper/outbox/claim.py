@@ -64,7 +64,7 @@ class Ticket:
     def open_session(self) -> ClaimSession:
         if self.session is None:
             ledger = self.hold.keeper.ledger
-            self.session = ClaimSession(ledger)
+            self.session = ClaimSession(ledger, self.row)
             if ledger.spec.mapper is not None and self.row is not None:
                 self.session.add(self.row)
         return self.session

@@ -16,6 +16,7 @@ from looper.outbox.cursor import Cursor, Pace
 from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Entry, Ledger
 from looper.outbox.link import Tx
+from looper.outbox.outcomes import spec_for
 
 # A row that was in hand at this many deaths in a row may be their cause. It is kept apart from
 # other suspects, and its last attempt runs with nothing beside it.
@@ -196,12 +197,13 @@ class Claimer:
             if entry is None or (entry.token is None and _starts_afresh(entry)):
                 fresh.append(key)
             elif entry.token is None and entry.expired:
-                spent = entry.attempts >= ledger.spec.max_attempts
-                if entry.deaths > SUSPECT and spent:
-                    batch.doomed[key] = GiveUp(f"{DIED}, {entry.deaths} times in a row")
-                elif entry.deaths >= SUSPECT and not suspects:
-                    self.suspects[key] = entry.attempts + 1 >= ledger.spec.max_attempts
-                    continue
+                if entry.deaths >= SUSPECT:
+                    most = spec_for(ledger.spec, ledger.rows.load(tx, [key])[0]).max_attempts
+                    if entry.deaths > SUSPECT and entry.attempts >= most:
+                        batch.doomed[key] = GiveUp(f"{DIED}, {entry.deaths} times in a row")
+                    elif not suspects:
+                        self.suspects[key] = entry.attempts + 1 >= most
+                        continue
                 waiting.append(key)
                 batch.attempts[key] = entry.attempts + (key not in batch.doomed)
         lease = ledger.lease(batch.token)

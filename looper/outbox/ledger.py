@@ -1,5 +1,6 @@
 """One table in one database: checked, with its ledger in place, and ready for SQL."""
 
+import contextlib
 import math
 import os
 import socket
@@ -16,7 +17,7 @@ from looper import log
 from looper.errors import ConfigError
 from looper.outbox.dialects.base import Key, Trouble
 from looper.outbox.dialects.mysql import MySQL
-from looper.outbox.link import Link, Tx
+from looper.outbox.link import Busy, Link, Tx
 from looper.outbox.rows import Rows
 from looper.outbox.samples import check_values, mark_spelling
 from looper.outbox.spec import Spec
@@ -80,14 +81,21 @@ class Ledger:
         link.run(lambda tx: self.rows.fetch(tx, []))
         if not self.exists:
             self._create()
-        link.run(self._rehearse)
+        self._mark_like = link.run(lambda tx: mark_spelling(tx, sql))
+        with contextlib.suppress(Busy):  # not worth waiting for SQLite's write lock
+            link.run(self._rehearse, wait=0)
         if not (link.shared or table.indexed() or table.index_ddl() in _advised):
             _advised.add(table.index_ddl())
             log.warning("table.unindexed", table=self.label, run=table.index_ddl())
 
     def _has_ledger(self, tx: Tx) -> bool:
         ledger = self.sql.table.ledger
-        return inspect(tx.connection).has_table(ledger.name, ledger.schema)
+        try:
+            return inspect(tx.connection).has_table(ledger.name, ledger.schema)
+        except DBAPIError as error:
+            if self.link.dialect.trouble(error) is Trouble.MISTAKE:
+                return False  # MySQL won't say, to someone with no rights on it
+            raise
 
     def ddl(self) -> str:
         """The statement that creates the ledger."""
@@ -96,7 +104,7 @@ class Ledger:
 
     def _create(self) -> None:
         ddl = self.ddl()
-        if self.link.shared and isinstance(self.link.dialect, MySQL):
+        if self.link.nested and isinstance(self.link.dialect, MySQL):
             ddl = ddl.replace("TABLE", "TEMPORARY TABLE", 1)  # else it would commit the test's work
         try:
             self.link.run(lambda tx: tx.connection.exec_driver_sql(ddl, ()))
@@ -113,17 +121,17 @@ class Ledger:
 
     def _rehearse(self, tx: Tx) -> None:
         """Run the writes on no rows, so that a missing right shows before any handler runs."""
-        sql, self._mark_like = self.sql, mark_spelling(tx, self.sql)
+        sql = self.sql
         params = sql.many([], **self.lease(0), **self.window(tx), **self.mark(tx), unreadable=0)
+        tx.rows(sql.lock, params)
+        tx.write()
         for statement in (sql.insert, sql.mark, sql.renew, sql.forget):
-            if self.link.engine.name == "sqlite":  # where a write would have to wait for the lock
-                tx.rows(f"EXPLAIN {statement}", params)
-            else:
-                tx.count(statement, params)
+            tx.count(statement, params)
 
     def run(self, work: Callable[[Tx], T], **options: Any) -> T:
         """Run a transaction. If a table or column has gone, look at the table afresh first."""
-        sql = self.sql
+        with self._repairing:  # or a claim could take the rows in hand before they are restored
+            sql = self.sql
         try:
             return self.link.run(work, **options)
         except DBAPIError as error:
@@ -188,7 +196,7 @@ class Ledger:
         def read(tx: Tx) -> Any:
             sql = self.sql
             query = (
-                f"SELECT {sql.entry('entry.token')}, {sql.entry(sql.changed)} "
+                f"SELECT {sql.entry('_entry.token')}, {sql.entry(sql.changed)} "
                 f"FROM {sql.table.name} WHERE {sql.among} AND {sql.still_pending} "
                 f"AND {sql.table.where} AND {sql.due}"
             )
@@ -219,8 +227,8 @@ class Ledger:
         # Long expired, so that a holder that is only late still finds its entry.
         unheld = f"(token IS NULL OR held_until < {sql.clock} - 3600)"
         query = (
-            f"SELECT {sql.entry_keys} FROM {sql.ledger} entry WHERE {unheld} AND coalesce("
-            f"(SELECT NOT {sql.still_pending} AND entry.digest LIKE '{sql.stage},%' "
+            f"SELECT {sql.entry_keys} FROM {sql.ledger} _entry WHERE {unheld} AND coalesce("
+            f"(SELECT NOT {sql.still_pending} AND _entry.digest LIKE '{sql.stage},%' "
             f"FROM {sql.table.name} WHERE {sql.same}), 1 = 1) LIMIT 1000"
         )
         if keys := sql.keys_of(tx.rows(query)):

@@ -100,6 +100,8 @@ class Link:
         self.dialect: Dialect = dialect_for(self.engine.url)(self.engine)
         self.clock = clock or (lambda: time.time())  # looked up late, for tests that freeze it
         self._bind = bind
+        # Whether it is inside a transaction that someone else will roll back or commit.
+        self.nested = isinstance(bind, Connection) or in_memory(self.engine.url)
         self._opened = contextlib.ExitStack()
 
     @functools.cached_property
@@ -191,10 +193,10 @@ class PrivateLink(Link):
             return seconds > self.patience or (overdue is not None and overdue(seconds))
 
         while True:
-            try:
-                use, reused = self._idle.pop(), True
-            except IndexError:
-                use, reused = self._open(late), False
+            reused = None
+            with contextlib.suppress(IndexError):
+                reused = self._idle.pop()
+            use = reused or self._open(late)
             try:
                 return self._transact(use, work, late)
             except DBAPIError as error:
@@ -255,6 +257,13 @@ class PrivateLink(Link):
         except TypeError as error:
             raise ConfigError(f"the driver refuses an option in the URL: {error}") from None
         try:
+            # SQLAlchemy learns about the server on one first connection, which may be another's.
+            deadline = time.monotonic() + 5
+            while (
+                not getattr(user.dialect, "default_isolation_level", None)
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.02)
             self.dialect.prepare(connection, self.patience)
             connection.commit()
             # Left open for good, so that nothing of SQLAlchemy's ends the real transactions.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import Connection, MetaData, Table
 
@@ -13,10 +13,8 @@ from looper.outbox.ledger import Ledger
 from looper.outbox.link import Link, link_to
 from looper.outbox.reports import Failure, Status
 from looper.outbox.schema import ledger_table
-from looper.outbox.spec import Spec
+from looper.outbox.spec import R, Spec
 from looper.outbox.table import declared_table, find_column, key_columns
-
-R = TypeVar("R")
 
 
 class Outbox(Spec[R]):

@@ -67,7 +67,7 @@ def status(ledger: Ledger, tx: Tx) -> Status:
     # entry takes several times as long. One statement, so that both see the same moment.
     query = f"SELECT 'all', sum({due}), count(*), NULL FROM {sql.table.name} "
     query += f"WHERE {sql.pending} AND {ours}"
-    stands = f"NOT (entry.token IS NULL AND {sql.changed})"
+    stands = f"NOT (_entry.token IS NULL AND {sql.changed})"
     if ledger.exists:
         query += (
             f" UNION ALL SELECT CASE WHEN held_until <= {sql.clock} THEN 'due' "
@@ -75,7 +75,7 @@ def status(ledger: Ledger, tx: Tx) -> Status:
             "WHEN attempts > 0 THEN 'retrying' ELSE 'scheduled' END, "
             f"(SELECT {due} FROM {sql.table.name} WHERE {sql.same} AND {sql.still_pending} "
             f"AND {ours} AND {stands}), count(*), min(held_until) "
-            f"FROM {sql.ledger} entry GROUP BY 1, 2"
+            f"FROM {sql.ledger} _entry GROUP BY 1, 2"
         )
     counts, lag = dict.fromkeys(("due", "scheduled", "running", "retrying", "parked"), 0), 0.0
     untouched = 0  # due, and with no entry
@@ -130,7 +130,7 @@ def holders(ledger: Ledger, tx: Tx) -> dict[str, list[Any]]:
     sql, held = ledger.sql, defaultdict(list)
     if ledger.exists:
         rows = tx.rows(
-            f"SELECT {sql.entry_keys}, holder FROM {sql.ledger} entry WHERE token IS NOT NULL "
+            f"SELECT {sql.entry_keys}, holder FROM {sql.ledger} _entry WHERE token IS NOT NULL "
             f"AND held_until > {sql.clock} AND (SELECT {sql.still_pending} AND {sql.table.where} "
             f"FROM {sql.table.name} WHERE {sql.same}) ORDER BY holder, {sql.entry_keys}"
         )
@@ -142,7 +142,7 @@ def holders(ledger: Ledger, tx: Tx) -> dict[str, list[Any]]:
 def waiting(ledger: Ledger, tx: Tx) -> list[Any]:
     """The keys of the rows that `retry` can act on."""
     sql = ledger.sql
-    query = f"SELECT {sql.entry_keys} FROM {sql.ledger} entry WHERE {_waiting(ledger)}"
+    query = f"SELECT {sql.entry_keys} FROM {sql.ledger} _entry WHERE {_waiting(ledger)}"
     return [*map(ledger.rows.public_key, sql.keys_of(tx.rows(query)))] if ledger.exists else []
 
 
@@ -155,7 +155,7 @@ def failures(
         return []
     chosen = f"AND {sql.among_entries}" if keys else ""
     rows = tx.rows(
-        f"SELECT {sql.entry_keys}, attempts, error, held_until FROM {sql.ledger} entry "
+        f"SELECT {sql.entry_keys}, attempts, error, held_until FROM {sql.ledger} _entry "
         f"WHERE {_waiting(ledger)} AND error IS NOT NULL {chosen} "
         f"ORDER BY held_until DESC, {sql.entry_keys} {'' if limit is None else f'LIMIT {limit:d}'}",
         sql.many([_stored(ledger, key) for key in keys]),
@@ -177,7 +177,8 @@ def retry(ledger: Ledger, tx: Tx, keys: Sequence[Any]) -> int:
     if not ledger.exists:
         return 0
     chosen = sql.among_entries if keys else "error IS NOT NULL"
-    query = f"SELECT {sql.entry_keys} FROM {sql.ledger} entry WHERE {_waiting(ledger)} AND {chosen}"
+    query = f"SELECT {sql.entry_keys} FROM {sql.ledger} _entry WHERE {_waiting(ledger)}"
+    query += f" AND {chosen}"
     found = sql.keys_of(tx.rows(query, sql.many([_stored(ledger, key) for key in keys])))
     tx.write()
     delete = f"DELETE FROM {sql.ledger} WHERE {sql.among_entries} AND token IS NULL"
@@ -188,7 +189,7 @@ def retry(ledger: Ledger, tx: Tx, keys: Sequence[Any]) -> int:
 
 
 def _waiting(ledger: Ledger) -> str:
-    """A condition on `entry`: no one holds it, and its row is this outbox's and unchanged."""
+    """A condition on `_entry`: no one holds it, and its row is this outbox's and unchanged."""
     sql = ledger.sql
     return (
         f"token IS NULL AND (SELECT {sql.still_pending} AND {sql.table.where} "

@@ -1,5 +1,6 @@
 """What only a table's values can show: how they are spelt, and mistakes that would hide rows."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -81,7 +82,7 @@ def mark_spelling(tx: Tx, sql: Statements) -> Callable[[Any], Any]:
         if isinstance(kind, Integer | Float) or table.dialect.engine.name != "sqlite":
             number = 0 if isinstance(scheduled, str | None) else scheduled
             return int(number) if isinstance(kind, Integer) else float(number)
-        has_time = isinstance(scheduled, int | float) or len(scheduled or "") > len(_DATE)
+        has_time = scheduled is not None and not re.fullmatch(r"\d+-\d+-\d+", str(scheduled))
         return scheduled if has_time and not isinstance(kind, DateTime) else _DATE_TIME
 
     return like

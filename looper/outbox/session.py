@@ -12,15 +12,15 @@ from looper.errors import Postpone
 from looper.outbox.dialects.base import Key, Trouble
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Busy, Tx
-from looper.outbox.outcomes import Outcome, outcome_of
+from looper.outbox.outcomes import Outcome, outcome_of, spec_for
 from looper.outbox.settling import Report, write
 
 
 class ClaimSession(Session):
     """A Session inside a transaction that Looper ends, so its own `commit()` only flushes."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, row: Any) -> None:
+        self._ledger, self._spec = ledger, spec_for(ledger.spec, row)
         self._held: Connection | None = None
         self._savepoint: Any = None
         self.used = False  # for more than loading the row's own attributes
@@ -78,7 +78,7 @@ class ClaimSession(Session):
             self.finish(commit=False)
             report.doubtful = outage
             report.instead[key] = outcome_of(
-                Postpone(1) if outage else error, outcome.attempts, ledger.spec
+                Postpone(1) if outage else error, outcome.attempts, self._spec
             )
             if outage:
                 public = ledger.rows.public_key(key)

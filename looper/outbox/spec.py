@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, tzinfo
-from typing import Any, Generic, TypeVar, overload
-from zoneinfo import ZoneInfo
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Engine, Row, Table, inspect
 from sqlalchemy.orm import Mapper, QueryableAttribute
@@ -14,7 +13,13 @@ from looper.backoff import Backoff, checked
 from looper.errors import ConfigError
 from looper.options import Duration
 
-R = TypeVar("R")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    R = typing_extensions.TypeVar("R", default=Row[Any])  # what a handler receives
+else:
+    R = TypeVar("R")
+
 ColumnName = str | ColumnElement[Any] | QueryableAttribute[Any]
 # Given a Connection and a statement's parameters, returns objects whose `pk` is their key.
 Reader = Callable[[Connection, dict[str, Any]], Sequence[Any]]
@@ -45,39 +50,9 @@ class Flag:
 class Spec(Generic[R]):
     """The options of an `Outbox`, checked."""
 
-    @overload
     def __init__(
         self,
-        table: type[R],
-        *,
-        scheduled_at: ColumnName | None = ...,
-        delivered_at: ColumnName | None = ...,
-        delivered: Flag | None = ...,
-        where: str | ColumnElement[bool] | None = ...,
-        timezone: str | tzinfo = ...,
-        lease: Duration = ...,
-        max_attempts: int = ...,
-        backoff: Backoff | None = ...,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self: "Spec[Row[Any]]",
-        table: str | Table,
-        *,
-        scheduled_at: ColumnName | None = ...,
-        delivered_at: ColumnName | None = ...,
-        delivered: Flag | None = ...,
-        where: str | ColumnElement[bool] | None = ...,
-        timezone: str | tzinfo = ...,
-        lease: Duration = ...,
-        max_attempts: int = ...,
-        backoff: Backoff | None = ...,
-    ) -> None: ...
-
-    def __init__(
-        self,
-        table: Any,
+        table: type[R] | str | Table,
         *,
         scheduled_at: ColumnName | None = "scheduled_at",
         delivered_at: ColumnName | None = None,
@@ -105,7 +80,7 @@ class Spec(Generic[R]):
             )
         if not (where is None or _is_text(where) or hasattr(where, "self_group")):
             raise ConfigError(f"where must be SQL text or an expression, not {where!r}")
-        self.table = table
+        self.table: Any = table
         self.mapper: Mapper[Any] | None = mapper
         self.scheduled_at = None if scheduled_at is None else _name("scheduled_at", scheduled_at)
         self.flag = delivered
@@ -117,7 +92,7 @@ class Spec(Generic[R]):
         if self.scheduled_at == self.delivered_at:
             raise ConfigError(f"{self.delivered_at!r} can't be both the schedule and the mark")
         self.where = where
-        self.zone = _zone(timezone)
+        self.zone = options.zone(timezone)
         self.lease = options.seconds("lease", lease, least=0.5)
         self.max_attempts = options.count("max_attempts", max_attempts, most=1_000_000_000)
         self.backoff = checked(backoff, _DEFAULT_BACKOFF)
@@ -154,16 +129,3 @@ def _name(option: str, column: object) -> str:
     if not _is_text(name):
         raise ConfigError(f"{option} must be a column or its name, not {column!r}")
     return str(name)
-
-
-def _zone(timezone: str | tzinfo) -> tzinfo:
-    if isinstance(timezone, tzinfo):
-        # A pytz zone gives wrong offsets when it is attached in the standard way.
-        name = getattr(timezone, "zone", None)
-        return ZoneInfo(name) if name else timezone
-    try:
-        return UTC if timezone == "UTC" else ZoneInfo(timezone)
-    except (KeyError, ValueError, TypeError, OSError):
-        raise ConfigError(
-            f"timezone {timezone!r} is unknown; use an IANA name such as 'Europe/Berlin'"
-        ) from None

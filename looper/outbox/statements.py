@@ -17,7 +17,7 @@ _FIXED_SIZE = (Integer, Numeric, Float, Boolean, Enum, Uuid, *identity.TIMES)
 
 
 class Statements:
-    """The statements for one table. In them, `entry` is the ledger."""
+    """The statements for one table. In them, `_entry` is the ledger."""
 
     def __init__(self, table: Description, clock: str) -> None:
         self.table, self.clock = table, clock
@@ -28,7 +28,7 @@ class Statements:
 
         keys = [table.column(key) for key in table.keys]
         self._key_names = [f"key_{n}" for n in range(1, len(keys) + 1)]
-        entry_keys = [f"entry.{name}" for name in self._key_names]
+        entry_keys = [f"_entry.{name}" for name in self._key_names]
         self.keys, self.entry_keys = ", ".join(keys), ", ".join(entry_keys)
         self._descending = ", ".join(f"{key} DESC" for key in keys)
         self.same = " AND ".join(f"{e} = {k}" for e, k in zip(entry_keys, keys, strict=True))
@@ -43,9 +43,9 @@ class Statements:
         self.seen = f"coalesce({self.position}, -1)"
         self.stage = zlib.crc32(table.pending(qualified=False).encode()) % 1000
         self.digest = self._digest()
-        self.changed = f"(entry.seen <> {self.seen} OR entry.digest <> {self.digest})"
+        self.changed = f"(_entry.seen <> {self.seen} OR _entry.digest <> {self.digest})"
         # NOT EXISTS would be planned as a join, which scans the ledger.
-        free = f"entry.held_until <= {clock} OR (entry.token IS NULL AND {self.changed})"
+        free = f"_entry.held_until <= {clock} OR (_entry.token IS NULL AND {self.changed})"
         self.free = f"coalesce({self.entry(free)}, 1 = 1)"
         # Whether the time has come, or NULL if it can't be read.
         self.due = (
@@ -59,7 +59,7 @@ class Statements:
 
     def entry(self, value: str) -> str:
         """A value from the row's ledger entry, or NULL if it has none."""
-        return f"(SELECT {value} FROM {self.ledger} entry WHERE {self.same})"
+        return f"(SELECT {value} FROM {self.ledger} _entry WHERE {self.same})"
 
     def _times(self, column: Column[Any]) -> Times:
         return times_for(self.dialect, self.table.column(column), column, self.table.spec.zone)
@@ -169,12 +169,14 @@ class Statements:
             f"FROM {self._by_key} {self.dialect.lock_rows}"
         )
         self.entries = (
-            f"SELECT {self.entry_keys}, entry.token, entry.held_until <= {clock}, entry.attempts, "
-            f"entry.flagged, entry.deaths, entry.replaced, entry.digest, {self.digest}, "
-            f"entry.seen <> {self.seen}, {table.column(table.keys[0])} IS NOT NULL, "
+            f"SELECT {self.entry_keys}, _entry.token, _entry.held_until <= {clock}, "
+            "_entry.attempts, _entry.flagged, _entry.deaths, _entry.replaced, "
+            f"_entry.digest, {self.digest}, "
+            f"_entry.seen <> {self.seen}, {table.column(table.keys[0])} IS NOT NULL, "
             f"{self.still_pending}, {self.position} IS NOT NULL AND NOT {self.due} "
-            f"FROM {self.ledger} entry LEFT JOIN {table.name} {self.dialect.by_key} ON {self.same} "
-            f"WHERE {self.dialect.among([f'entry.{n}' for n in self._key_names], table.keys)}"
+            f"FROM {self.ledger} _entry LEFT JOIN {table.name} {self.dialect.by_key} "
+            f"ON {self.same} "
+            f"WHERE {self.dialect.among([f'_entry.{n}' for n in self._key_names], table.keys)}"
         )
 
         def update(values: str, condition: str) -> str:
@@ -209,13 +211,16 @@ class Statements:
         if dialect.by_key:
             # MariaDB scans a small ledger despite FORCE INDEX, and deadlocks on others' entries.
             self.forget = (
-                f"DELETE entry FROM {table.name} {dialect.by_key} "
-                f"STRAIGHT_JOIN {self.ledger} entry {dialect.by_key} "
+                f"DELETE _entry FROM {table.name} {dialect.by_key} "
+                f"STRAIGHT_JOIN {self.ledger} _entry {dialect.by_key} "
                 f"ON {self.same} WHERE {self.among}"
             )
         # These two settle rows that are still held and unchanged, if both match every one.
         if dialect.by_key:
-            self.quick = self.mark, f"{self.forget} AND entry.token = :token AND NOT {self.changed}"
+            self.quick = (
+                self.mark,
+                f"{self.forget} AND _entry.token = :token AND NOT {self.changed}",
+            )
         else:
             self.quick = (
                 f"{self.mark} AND {self.entry(f'NOT {self.changed}')}",

@@ -134,11 +134,8 @@ def main(groups, unit):
             print(f"\n{group} ({unit}; median, ratio to the first, range)")
             for name, median in medians[group].items():
                 ratio = median / (next(iter(medians[group].values())) or float("nan"))
-                low, high = min(results[name]), max(results[name])
-                print(
-                    f"  {name:46}{_number(median):>10}{ratio:8.2f}x   {_number(low)} to {_number(high)}",
-                    flush=True,
-                )
+                spread = f"{_number(min(results[name]))} to {_number(max(results[name]))}"
+                print(f"  {name:46}{_number(median):>10}{ratio:8.2f}x   {spread}", flush=True)
     if args.json:
         args.json.write_text(json.dumps(medians, indent=2))
 

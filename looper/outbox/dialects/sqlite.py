@@ -153,7 +153,7 @@ class SQLite(Dialect):
 
 def _to_json(value: object) -> object:
     # JSON has no bytes, and any column may hold them, whatever its declared type.
-    return {"hex": value.hex()} if isinstance(value, bytes) else str(value)
+    return {"hex": value.hex()} if isinstance(value, bytes | memoryview) else str(value)
 
 
 def _from_json(path: str) -> str:
