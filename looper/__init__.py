@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from looper.outbox.helper import next_for_delivery as next_for_delivery
     from looper.outbox.outbox import Outbox as Outbox
     from looper.outbox.spec import Flag as Flag
+    from looper.schedule.scheduler import Scheduler as Scheduler
+    from looper.schedule.timing import cron as cron
+    from looper.schedule.timing import every as every
     from looper.tasks.at import AtError as AtError
     from looper.tasks.offloading import offload as offload
     from looper.tasks.registry import task as task
@@ -42,11 +45,14 @@ _HOMES = {
     "LooperError": "errors",
     "Outbox": "outbox.outbox",
     "Postpone": "errors",
+    "Scheduler": "schedule.scheduler",
     "TaskStatus": "tasks.status",
     "TaskWorker": "tasks.worker",
     "Worker": "worker.worker",
+    "cron": "schedule.timing",
     "current_claim": "outbox.claim",
     "declare_tasks": "tasks.schema",
+    "every": "schedule.timing",
     "main": "cli.script",
     "next_for_delivery": "outbox.helper",
     "offload": "tasks.offloading",

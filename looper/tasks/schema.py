@@ -88,12 +88,12 @@ calls = Table(
 )
 
 
-def check_name(what: str, name: object) -> None:
-    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME) or (
-        set(name) & set(" :\\")
-    ):
+def check_name(what: str, name: object, prefix: str = "") -> None:
+    most = MAX_NAME - len(prefix)
+    fits = isinstance(name, str) and 0 < len(name) <= most and name.isprintable()
+    if not fits or set(str(name)) & set(" :\\"):
         raise ConfigError(
-            f"{what} must be 1 to {MAX_NAME} printable characters, with no space, colon or "
+            f"{what} must be 1 to {most} printable characters, with no space, colon or "
             f"backslash, not {name!r}"
         )
 

@@ -1,0 +1,1 @@
+"""Many schedules in one process. Only `shared` imports SQLAlchemy."""

@@ -1,0 +1,87 @@
+"""`Scheduler`: a `Looper` whose methods run on schedules."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from looper.errors import ConfigError
+from looper.loop import Looper, check_callable, lifecycle
+from looper.options import Duration
+from looper.schedule import local
+from looper.schedule.job import Job, details
+from looper.schedule.timing import Timing, timing_of
+
+
+class Scheduler(Looper):
+    """Runs its `@every` and `@cron` methods. Each option may be a class attribute instead.
+
+    A job's exception is logged and passed to `on_error`, and the job runs again at its next tick.
+
+    Args:
+        db: As for `Worker`. With it, each tick runs on only one of the hosts, and survives a
+            crash or downtime. Without it, nothing is stored.
+        name: What the schedules are stored under. By default the class's name.
+        lease: How long after its host's death a running job is given to another.
+        context: A function, such as `app.app_context`, whose result is entered around each run.
+        stop_timeout: End the process, with status 1, if a stop takes longer than this.
+    """
+
+    db: Any = None
+    name: str | None = None
+    lease: Duration = 30
+    context: Any = None
+    stop_timeout: Duration | None = None
+
+    def __init__(
+        self,
+        db: Any = None,
+        *,
+        name: str | None = None,
+        lease: Duration | None = None,
+        context: Callable[[], Any] | None = None,
+        stop_timeout: Duration | None = None,
+    ) -> None:
+        given = {
+            "db": db,
+            "name": name,
+            "lease": lease,
+            "context": context,
+            "stop_timeout": stop_timeout,
+        }
+        vars(self).update({key: value for key, value in given.items() if value is not None})
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in _timings(cls):
+            if hasattr(Scheduler, name):
+                raise ConfigError(f"the job {name!r} would hide Scheduler.{name}; rename it")
+
+    def run(self) -> None:
+        """Run the jobs until stopped, and then wait for those in hand."""
+        db, context = _option(self, "db"), _option(self, "context")
+        if context is not None:
+            check_callable("context", context)
+        jobs = [Job(self, name, timing, context) for name, timing in _timings(type(self)).items()]
+        if not jobs:
+            raise ConfigError(
+                f"{type(self).__name__} has no jobs; mark a method with @every(15) or @cron(...)"
+            )
+        with lifecycle(self, stop_timeout=self.stop_timeout) as control:
+            control.details = lambda: details(jobs)
+            if db is None:
+                return local.run(self, jobs)
+            from looper.schedule.shared import Ticks
+
+            Ticks(self, jobs, self.name or type(self).__name__, db, self.lease, context).run()
+
+
+def _timings(cls: type) -> dict[str, Timing]:
+    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    return {name: timing for name, value in members.items() if (timing := timing_of(value))}
+
+
+def _option(scheduler: Scheduler, name: str) -> Any:
+    """A function of no arguments in the class body is not a method."""
+    value = inspect.getattr_static(scheduler, name)
+    plain = inspect.isfunction(value) and not inspect.signature(value).parameters
+    return value if plain else getattr(scheduler, name)

@@ -1,0 +1,3 @@
+import sys
+
+collect_ignore = ["test_at.py"] if sys.platform != "linux" else []

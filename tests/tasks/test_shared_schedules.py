@@ -1,0 +1,203 @@
+"""`Scheduler` with a database: many hosts, crashes and downtime."""
+
+import itertools
+import json
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from looper import Scheduler, TaskWorker, cron, current_claim, every
+from looper.tasks.schema import tasks
+from tests.support import effects, eventually
+from tests.tasks.test_schedules import jobs
+
+HOST = """
+    import os, sys, time
+    from looper import Scheduler, every
+
+    def note(*words):
+        with open("runs", "a") as file:
+            print(*words, file=file)
+
+    class Jobs(Scheduler):
+        db = sys.argv[1]
+        lease = 2
+
+        @every(0.2)
+        def quick(self):
+            note("quick", int(time.time() * 1e6) // 200_000)
+
+        @every(0.1)
+        def slow(self):
+            note("slow", os.getpid())
+            while os.path.exists("hold"):
+                time.sleep(0.01)
+            time.sleep(0.25)
+            note("slow", "ended")
+
+    Jobs().run()
+"""
+
+
+@pytest.fixture
+def runs(tmp_path):
+    (path := tmp_path / "runs").touch()
+    return lambda job: [line.split()[1] for line in path.read_text().splitlines() if job in line]
+
+
+def test_across_hosts_each_tick_runs_once_and_no_job_overlaps_itself(empty, spawn, runs):
+    hosts = [spawn(HOST, empty.url) for _ in range(3)]
+    for host in hosts:
+        host.says("loop.started")
+    before = len(runs("quick"))
+    eventually(lambda: len(runs("quick")) > before + 12 and len(runs("slow")) > 6)
+    for host in hosts:
+        host.terminate()
+    for host in hosts:
+        assert "[error]" not in host.ends()
+    assert all(int(a) < int(b) for a, b in itertools.pairwise(runs("quick")))
+    assert set(runs("slow")[1::2]) == {"ended"} and "ended" not in runs("slow")[::2]
+    assert len(empty.execute("SELECT id FROM looper_tasks WHERE key_lock IS NOT NULL")) == 2
+
+
+def test_a_tick_survives_the_death_of_its_host(empty, spawn, runs, tmp_path):
+    (tmp_path / "hold").touch()
+    first = spawn(HOST, empty.url)
+    eventually(lambda: runs("slow"))
+    tick = "SELECT scheduled_at FROM looper_tasks WHERE name = 'schedule:Jobs.slow'"
+    interrupted = empty.column(tick)
+    second = spawn(HOST, empty.url)
+    first.kill()
+    eventually(lambda: runs("slow") == [str(first.pid), str(second.pid)])
+    assert empty.column(tick) == interrupted
+
+
+class Yearly(Scheduler):
+    calls = 0
+
+    @cron("@yearly")
+    def report(self):
+        self.calls += 1
+
+
+def new_year():
+    return datetime(datetime.now(UTC).year + 1, 1, 1, tzinfo=UTC).timestamp()
+
+
+def settle(scheduler, next_run):
+    """Run until the job waits for `next_run`, and return what is reported of it."""
+    with scheduler.background():
+        eventually(lambda: jobs(scheduler)["report"]["next_run"] == next_run)
+    return jobs(scheduler)["report"]
+
+
+@pytest.mark.parametrize("moved_on", [True, False])
+def test_after_downtime_one_missed_tick_runs(empty, moved_on):
+    first = Yearly(empty.url)
+    assert settle(first, new_year())["last_run"] is None and first.calls == 0
+    long_ago = datetime.now(UTC) - timedelta(days=2000)
+    finished = None if moved_on else long_ago
+    empty.execute(tasks.update().values(scheduled_at=long_ago, delivered_at=finished))
+    assert TaskWorker(empty.url, keep=0).drain().delivered == 0
+    second, third = Yearly(empty.url), Yearly(empty.url)
+    with second.background():
+        eventually(lambda: second.calls)
+    assert abs(settle(third, new_year())["last_run"] - time.time()) < 60
+    assert (second.calls, third.calls) == (1, 0)
+
+
+def test_a_changed_schedule_takes_effect_at_the_next_start(empty):
+    class Often(Scheduler):
+        name = "Yearly"
+
+        @every(0.05)
+        def report(self):
+            self.stop()
+
+    settle(Yearly(empty.url), new_year())
+    with Often(empty.url).background() as often:
+        eventually(lambda: not often.running)
+    empty.execute(
+        tasks.update().values(
+            scheduled_at=datetime.now(UTC) + timedelta(hours=1), delivered_at=None
+        )
+    )
+    assert settle(Yearly(empty.url), new_year())["last_run"] is None
+    assert len(empty.execute(tasks.select())) == 1
+
+
+def test_a_tick_planned_on_a_clock_that_was_far_ahead_is_pulled_back(empty):
+    with Yearly(empty.url).background() as scheduler:
+        eventually(lambda: jobs(scheduler)["report"]["next_run"])
+        planned = empty.column("SELECT scheduled_at FROM looper_tasks")
+        empty.execute(tasks.update().values(scheduled_at=datetime(2900, 1, 1, tzinfo=UTC)))
+        scheduler.wake()
+        eventually(lambda: empty.column("SELECT scheduled_at FROM looper_tasks") == planned)
+    assert scheduler.calls == 0
+
+
+@pytest.mark.only("sqlite")
+def test_a_tick_that_keeps_killing_its_process_is_skipped(empty, spawn):
+    script = """
+        import os, sys
+        from looper import Scheduler, every
+        from looper.schedule import shared
+
+        shared.MAX_DEATHS = 2  # later deaths are followed by waits
+
+        class Jobs(Scheduler):
+            @every(0.05)
+            def fatal(self):
+                os._exit(9)
+
+        Jobs(sys.argv[1], lease=0.5).run()
+    """
+    skipped = ["job.skipped" in spawn(script, empty.url).ends(9) for _ in range(3)]
+    assert skipped == [False, False, True]  # and the third died of the tick after
+
+
+def test_a_jobs_session_commits_only_if_the_job_succeeds(db):
+    counter = itertools.count(1)
+
+    class Jobs(Scheduler):
+        @every(0.05)
+        def write(self):
+            number = next(counter)
+            current_claim().session.execute(effects.insert().values(mailing_id=number))
+            if number == 4:
+                self.stop()
+            assert number % 2 == 0
+
+    Jobs(db.url).run()
+    assert db.effects() == [2, 4]
+
+
+@pytest.mark.parametrize("line", ["", "db = 'sqlite:///app.db'"])
+def test_looper_status_shows_each_jobs_last_and_next_run(spawn, tmp_path, line):
+    (tmp_path / "jobs.py").write_text(
+        "from looper import Scheduler, cron, every\n"
+        f"class Jobs(Scheduler):\n    {line}\n"
+        "    @every(0.2)\n    def often(self): ...\n"
+        "    @cron('@yearly')\n    def yearly(self): ...\n"
+    )
+
+    def looper(*words):
+        state = {"LOOPER_STATE_DIR": str(tmp_path / "state")}
+        return spawn([sys.executable, "-m", "looper"], *words, "jobs:Jobs", env=state)
+
+    def shown():
+        return {
+            j["name"]: j for j in json.loads(looper("status", "--json").ends())["details"]["jobs"]
+        }
+
+    looper("start").ends()
+    try:
+        eventually(lambda: shown()["often"]["last_run"])
+        often, yearly = shown().values()
+        assert often["last_run"] < often["next_run"] < time.time() + 1
+        assert (yearly["last_run"], yearly["next_run"]) == (None, new_year())
+        assert "yearly: last never, next" in looper("status", "--check").ends()
+    finally:
+        looper("stop").ends()
