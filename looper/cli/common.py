@@ -35,6 +35,12 @@ class Group(click.Group):
             return super().invoke(ctx)
         except LooperError as error:
             raise click.ClickException(log.clean(str(error))) from None
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and error.filename is None:
+                raise click.ClickException("the current directory is gone; cd to another") from None
+            raise click.ClickException(log.clean(str(error))) from None
         except click.UsageError as error:
             if type(error).__name__ == "NoArgsIsHelpError":
                 raise

@@ -22,8 +22,14 @@ from looper.errors import LooperError
 from looper.hosting import verbs
 from looper.hosting.report import Report
 from looper.hosting.settings import Settings
+from looper.options import number
 
-_SECONDS: dict[str, Any] = {"type": click.FloatRange(0, 1e6), "metavar": "SECONDS"}
+
+def _seconds(text: str) -> float:
+    return number("it", float(text), most=1e6)
+
+
+_SECONDS: dict[str, Any] = {"type": _seconds, "metavar": "SECONDS"}
 _UNKNOWN = 4  # the LSB's code
 
 _locating = with_options("directory", "pid_file")

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +12,7 @@ from looper.cli.common import the_one, with_options
 from looper.control import control_of
 from looper.errors import LooperError
 from looper.hosting.health import Hosted
-from looper.hosting.serving import serve
+from looper.hosting.serving import beside, serve
 from looper.hosting.settings import Settings
 from looper.hosting.targets import as_worker
 from looper.loop import Looper, lifecycle
@@ -56,8 +55,9 @@ def drain(target: str | None, **options: Any) -> None:
     sys.exit(serve([Hosted(settings)], work=work) or int(failed != [0]))
 
 
-@contextlib.contextmanager
-def _following(worker: "Worker", settings: Settings, bar: bool) -> Iterator[None]:
+def _following(
+    worker: "Worker", settings: Settings, bar: bool
+) -> contextlib.AbstractContextManager[None]:
     """Draw the progress, and give up on a long outage, in which cron's runs would pile up."""
     control, over = control_of(worker), threading.Event()
 
@@ -79,13 +79,7 @@ def _following(worker: "Worker", settings: Settings, bar: bool) -> Iterator[None
                     progress.update(done - progress.pos)
 
     due = _due(worker) if bar else 0
-    thread = threading.Thread(target=follow, name="looper-progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
+    return beside("looper-progress", follow, over)
 
 
 def _due(worker: "Worker") -> int:

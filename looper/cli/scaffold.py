@@ -95,7 +95,9 @@ def unit(target: str | None, **options: Any) -> None:
     settings = the_one(target, **options)
     directory = Path(settings.given.get("directory", Path.cwd()))
     if script():
-        command = [sys.executable, str(_as_typed(Path(sys.argv[0]).absolute())), "run"]
+        module = sys.modules["__main__"].__spec__  # set by `python -m`
+        program = ["-m", module.name] if module else [str(_as_typed(Path(sys.argv[0]).absolute()))]
+        command = [sys.executable, *program, "run"]
     else:
         command = [sys.executable, "-m", "looper", "run", target or ""]
         if target == settings.name and settings.named and "directory" not in settings.given:

@@ -43,3 +43,5 @@ def become(settings: Settings, new_files: Iterable[Path]) -> None:
     os.setuid(account.pw_uid)
     names = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
     os.environ.update(names | dict(settings.env))
+    if not os.access(settings.directory, os.R_OK | os.X_OK):
+        raise ConfigError(f"{account.pw_name} can't read {settings.directory}; see --directory")

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ class Hosted:
         problems = self.stuck(details) + list(details.get("problems", ()))
         if (outage := details.get("outage_seconds") or 0) > settings.outage_timeout:
             problems.append(f"the database has been out of reach for {outage:.0f} s")
+        if self.ready and not control.active:
+            # Python waits for these before it exits.
+            main = threading.main_thread()
+            left = [t.name for t in threading.enumerate() if not t.daemon and t is not main]
+            details = details | {"threads": left}
         return Report(
             settings.name,
             self._state(),

@@ -17,13 +17,11 @@ from looper.hosting.waiting import await_end
 
 assert sys.platform != "win32"
 
-from looper.hosting.pidfile import PidFile  # noqa: E402
-
 _SILENT_SECONDS = 5
 
 
 def status(settings: Settings, patience: float = 3) -> Report:
-    pidfile = PidFile(settings.pid_path)
+    pidfile = detaching.locate(settings)
     problem = "it does not answer"
     if pidfile.holder() is not None:
         try:
@@ -56,7 +54,7 @@ def start(settings: Settings, timeout: float) -> bool:
 
 
 def stop(settings: Settings, timeout: float, force: bool, say: Callable[[str], None]) -> bool:
-    pidfile, name = PidFile(settings.pid_path), settings.name
+    pidfile, name = detaching.locate(settings), settings.name
     if (pid := pidfile.holder()) is None:
         pidfile.clear()
         return False
@@ -94,13 +92,13 @@ def pause(settings: Settings, paused: bool) -> None:
     if report.state not in ("running", "paused"):
         raise LooperError(f"{settings.name} is not running ({report.state})")
     try:
-        channel.ask(PidFile(settings.pid_path).socket, "pause" if paused else "resume")
+        channel.ask(detaching.locate(settings).socket, "pause" if paused else "resume")
     except (OSError, ValueError) as error:
         raise LooperError(f"{settings.name} did not answer: {log.summary(error)}") from None
 
 
 def for_restart(settings: Settings) -> Settings:
-    pidfile = PidFile(settings.pid_path)
+    pidfile = detaching.locate(settings)
     # Or a daemon that was started with --user would come back as root.
     before = pidfile.notes().get("given", {}) if status(settings, 0.1).state != "stopped" else {}
     kept = before.keys() - settings.given.keys() - {"directory"}

@@ -31,7 +31,8 @@ class Project:
         base = os.environ.get("LOOPER_STATE_DIR") or os.path.expanduser("~/.local/state/looper")
         home = self._home()
         digest = hashlib.sha256(os.fsencode(home) + (self.name or "").encode()).hexdigest()[:8]
-        return Path(base, f"{slug(self.name or home.name)}-{digest}").absolute()
+        label = slug(self.name or home.name).encode("ascii", "ignore").decode()  # for any locale
+        return Path(base, f"{label}-{digest}").absolute()
 
     def _home(self) -> Path:
         """The root, less the part that changes with each release.

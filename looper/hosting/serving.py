@@ -1,11 +1,13 @@
 """Run targets in this process, on any platform: import them, watch them, report a crash."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 
 from looper import log
 from looper.errors import ConfigError, LooperError
@@ -58,7 +60,7 @@ def serve(
         if isinstance(error, SystemExit) and not error.code:
             return 0
         text = explain(error)
-        if settings.log_format == "json":
+        if settings.log_format == "json" or settings.log_file:
             logs.configure(settings)
             log.error("process.failed", exception=text)
         else:
@@ -80,6 +82,7 @@ def prepare(settings: Settings) -> list[streams.Descriptor]:
         else:
             from looper.hosting import accounts
 
+            import_module("structlog")  # while it can be read, so that a failure can be logged
             accounts.become(settings, logs_made)
     return descriptors
 
@@ -88,6 +91,8 @@ def explain(error: BaseException) -> str:
     """One line for a mistake in the set-up, and the traceback for anything else."""
     if isinstance(error, LooperError):
         return f"Error: {log.clean(str(error))}"
+    if isinstance(error, ImportError) and not os.access(os.__file__, os.R_OK):
+        return f"{log.trace(error)}\nThis user can't read {sys.base_prefix}; use another Python."
     return log.trace(error)
 
 
@@ -101,10 +106,9 @@ def _exit_on_term() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
 def _watching(
     hosted: Sequence[Hosted], descriptors: list[streams.Descriptor], on_ready: Callable[[], None]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     over, systemd = threading.Event(), Notifier()
 
     def await_loops() -> bool:
@@ -135,10 +139,15 @@ def _watching(
             if not stopping and (stopping := all(each.control.stopping for each in hosted)):
                 systemd.send("STOPPING=1")
 
-    thread = threading.Thread(target=watch, name="looper-health", daemon=True)
-    thread.start()
-    try:
+    return beside("looper-health", watch, over)
+
+
+@contextlib.contextmanager
+def beside(name: str, function: Callable[[], None], over: threading.Event) -> Iterator[None]:
+    """Run `function` on a thread during the block. It must return once `over` is set."""
+    thread = threading.Thread(target=function, name=name, daemon=True)
+    with contextlib.ExitStack() as stack:
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(over.set)
         yield
-    finally:
-        over.set()
-        thread.join()

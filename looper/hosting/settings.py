@@ -77,7 +77,8 @@ def settings_of(source: Any, **options: Any) -> Settings:
     place, name = described.__module__, described.__name__
     if described is not source:
         alias = next((key for key, value in vars(script).items() if value is source), None)
-        if alias or place.startswith("looper."):
+        # Two scripts may make instances of one class, each with its own arguments.
+        if alias or vars(script).keys() & {name, place.partition(".")[0]}:
             place, name = "__main__", alias or name
     # From the script, so that it finds its daemon from any directory.
     file = Path(getattr(script, "__file__", None) or "script.py").absolute()

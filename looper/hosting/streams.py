@@ -73,10 +73,11 @@ class Lines(io.TextIOWrapper):
 
     def write(self, text: str) -> int:
         thread = threading.get_ident()
-        lines, newline, rest = (self._unfinished.pop(thread, "") + text).rpartition("\n")
-        if rest:
-            self._unfinished[thread] = rest
+        lines, newline, rest = (self._unfinished.get(thread, "") + text).rpartition("\n")
+        self._unfinished[thread] = rest
         self._send(lines + newline)
+        if not 0 < len(rest) < io.DEFAULT_BUFFER_SIZE:
+            self.flush()
         return len(text)
 
     def flush(self) -> None:

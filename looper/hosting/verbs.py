@@ -53,10 +53,15 @@ def run(*targets: Settings) -> int:
     hosted = [Hosted(each) for each in _agreed(targets)]
     for each in hosted:
         _register(each)
-    if (file := hosted[0].settings.log_file) is None:
+    if hosted[0].settings.log_file is None:
         return serve(hosted)
     with open(os.dup(2), "w") as console:
-        return serve(hosted, on_failure=lambda text: print(f"{text}\nSee {file}", file=console))
+
+        def repeat(text: str) -> None:
+            if not os.path.sameopenfile(2, console.fileno()):
+                print(text, file=console)
+
+        return serve(hosted, on_failure=repeat)
 
 
 def start(settings: Settings, *, timeout: float = START_SECONDS, say: Say = print) -> None:

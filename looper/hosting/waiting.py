@@ -50,6 +50,8 @@ def _in_hand(report: Report) -> str:
     if keys := report.details.get("running"):
         more = f" and {len(keys) - 10} more" if len(keys) > 10 else ""
         return log.clean(f"{'rows' if len(keys) > 1 else 'row'} {', '.join(keys[:10])}{more}")
+    if threads := report.details.get("threads"):
+        return f"the application's threads ({', '.join(threads)})"
     if report.details.get("outage_seconds"):
         return "recording its work (the database is out of reach)"
     if report.last_poll and not report.details:

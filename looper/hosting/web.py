@@ -79,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
 def listening(hosted: Sequence[Hosted]) -> Iterator[None]:
     with Server(hosted) as server:
         threading.Thread(
-            target=server.serve_forever, args=(0.1,), name="looper-http", daemon=True
+            target=server.serve_forever, args=(0.05,), name="looper-http", daemon=True
         ).start()
         try:
             yield

@@ -206,9 +206,14 @@ def _stored(ledger: Ledger, key: Any) -> Key:
             with contextlib.suppress(NotImplementedError):
                 if kind.python_type in (int, uuid.UUID) and not isinstance(part, kind.python_type):
                     parts[n] = kind.python_type(str(part))
-        return ledger.rows.stored_key(tuple(parts) if len(types) > 1 else parts[0])
+        stored = ledger.rows.stored_key(tuple(parts) if len(types) > 1 else parts[0])
+        return tuple(map(_unviewed, stored)) if len(types) > 1 else _unviewed(stored)
     except (ValueError, TypeError, AttributeError):
         names = ", ".join(column.name for column in ledger.sql.table.keys)
         raise ConfigError(
             f"{key!r} is not a key of {ledger.label!r}, whose key is ({names})"
         ) from None
+
+
+def _unviewed(value: Any) -> Any:
+    return bytes(value) if isinstance(value, memoryview) else value  # as sqlite3 wraps bytes
