@@ -1,0 +1,10 @@
+from shop.tasks import welcome
+
+from looper import TaskWorker
+from looper.django import DaemonCommand, database
+
+
+class Command(DaemonCommand, TaskWorker):
+    help = "Run offloaded tasks."
+    db = database()
+    tasks = (welcome,)

@@ -1,0 +1,158 @@
+"""Engines for the databases in Django's settings."""
+
+import functools
+import os
+from typing import Any
+
+from django import db as django_db
+from django.core import mail
+from django.db import DEFAULT_DB_ALIAS, connections
+from sqlalchemy import URL, Engine, NullPool, create_engine
+
+from looper.django.upkeep import without_pool
+from looper.errors import ConfigError
+from looper.outbox.engines import BORROWED, Source, owned
+from looper.outbox.spec import Spec
+
+_ALIAS = "django_alias"
+
+
+class DjangoDatabase(Source):
+    """What `database()` returns. It connects late, as the test runner swaps the settings."""
+
+    def __init__(self, alias: str | None) -> None:
+        self.alias = alias
+
+    def engine(self, spec: Spec[Any] | None = None) -> Engine:
+        wrapper = wrapper_for(self.alias or getattr(spec, "alias", DEFAULT_DB_ALIAS))
+        in_test = any(block._from_testcase for block in wrapper.atomic_blocks)
+        if in_test or (wrapper.vendor == "sqlite" and wrapper.is_in_memory_db()):
+            return borrow(wrapper)
+        # The test runner gives `mail` an outbox. A pooled connection would keep it from dropping
+        # its database at the end.
+        return _engine(_url(wrapper), pooled=not hasattr(mail, "outbox"))
+
+    def __repr__(self) -> str:
+        return f"database({self.alias!r})"
+
+
+def database(alias: str | None = None) -> DjangoDatabase:
+    """A database from `settings.DATABASES`, to pass wherever Looper takes `db`.
+
+    Looper opens connections of its own, made as Django makes them. Inside a `TestCase` it uses the
+    test's connection instead, and so sees the test's rows.
+
+    Args:
+        alias: By default the database that the outbox's model is written to, else `"default"`.
+    """
+    if not isinstance(alias, str | None):
+        raise ConfigError(f"database() takes an alias from DATABASES, not {alias!r}")
+    return DjangoDatabase(alias)
+
+
+def wrapper_for(alias: str) -> Any:
+    """This thread's Django connection."""
+    if alias not in connections.settings:
+        raise ConfigError(
+            f"there is no database {alias!r} in DATABASES; use one of: {', '.join(connections)}"
+        )
+    return connections[alias]
+
+
+def alias_of(engine: Engine) -> str:
+    if _ALIAS not in engine.url.query:
+        raise ConfigError("a Django model needs Django's database; pass looper.django.database()")
+    return str(engine.url.query[_ALIAS])
+
+
+def _url(wrapper: Any) -> URL:
+    """Names the driver and the database. Nothing connects by it, so it holds no password."""
+    if wrapper.vendor not in ("sqlite", "postgresql", "mysql"):
+        raise ConfigError(
+            f"Looper works on SQLite, PostgreSQL, MariaDB and MySQL, not {wrapper.display_name}; "
+            f"check DATABASES[{wrapper.alias!r}]['ENGINE']"
+        )
+    name, query = str(wrapper.settings_dict["NAME"]), {_ALIAS: wrapper.alias}
+    if wrapper.vendor == "sqlite":
+        path = name if name.startswith((":memory:", "file:")) else os.path.abspath(name)
+        return URL.create("sqlite", database=path, query=query | {"uri": "true"})
+    driver = f"{wrapper.vendor}+{wrapper.Database.__name__.lower()}"
+    return URL.create(driver, database=name, query=query)
+
+
+@functools.cache
+def _engine(url: URL, *, pooled: bool) -> Engine:
+    pool: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
+    connect = functools.partial(_connect, str(url.query[_ALIAS]))
+    return owned(
+        create_engine(url, creator=connect, hide_parameters=True, pool_pre_ping=pooled, **pool)
+    )
+
+
+def _connect(alias: str) -> Any:
+    """A driver connection that has had Django's set-up: its options, role, zone and signal."""
+    wrapper = connections.create_connection(alias)
+    wrapper.settings_dict = settings = without_pool(wrapper.settings_dict)
+    settings["AUTOCOMMIT"] = True
+    if wrapper.vendor == "sqlite":
+        settings["OPTIONS"]["detect_types"] = 0  # Looper compares times as they are stored
+    try:
+        wrapper.connect()
+        wrapper.set_autocommit(False)
+    except django_db.Error as error:
+        wrapper.close()
+        raise (error.__cause__ or error) from None  # the driver's own, which Looper can read
+    driver: Any = wrapper.connection
+    if (module := wrapper.Database).__name__ == "psycopg":  # type: ignore[attr-defined]
+        driver.cursor_factory = module.Cursor  # Django's binds on the client, and prepares nothing
+        # Without USE_TZ, Django's would drop the zone from the times in Looper's own tables too.
+        driver.adapters.register_loader("timestamptz", module.types.datetime.TimestamptzLoader)
+    return driver
+
+
+def borrow(wrapper: Any) -> Engine:
+    """An engine on Django's own connection, inside whatever transaction that has open."""
+    wrapper.ensure_connection()
+    lent, engine = vars(wrapper).get("_looper_engine", (None, None))
+    if lent is not wrapper.connection:
+        url, connection = _url(wrapper).update_query_dict({BORROWED: "1"}), _Borrowed(wrapper)
+        options = {"use_native_hstore": False} if wrapper.vendor == "postgresql" else {}
+        # Not the engine that create_engine makes, which would reconfigure the connection.
+        dialect = create_engine(url, **options).dialect
+        engine = Engine(NullPool(lambda: connection), dialect, url, hide_parameters=True)
+        with engine.connect() as first:
+            dialect.initialize(first)
+        wrapper._looper_engine = wrapper.connection, engine
+    assert isinstance(engine, Engine)
+    return engine
+
+
+class _Borrowed:
+    """A driver connection that can't be closed, and can't end a transaction of Django's."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._driver = wrapper, wrapper.connection
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._driver, name)
+
+    def cursor(self) -> Any:
+        cursor = self._driver.cursor()
+        if self._wrapper.vendor == "sqlite":
+            cursor.row_factory = _times_as_stored
+        return cursor
+
+    def commit(self) -> None:
+        if not self._wrapper.in_atomic_block:
+            self._driver.commit()
+
+    def rollback(self) -> None:
+        if not self._wrapper.in_atomic_block:
+            self._driver.rollback()
+
+    def close(self) -> None:
+        pass
+
+
+def _times_as_stored(_cursor: object, row: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(str(value) if hasattr(value, "isoformat") else value for value in row)
