@@ -263,14 +263,13 @@ class Claimer:
         started, spelling = time.monotonic(), sql.times.spelling
         rows = f"FROM {sql.table.name} WHERE {sql.pending} AND {sql.times.sql} IS NOT NULL"
         sample = tx.rows(
-            f"SELECT {sql.times.sql}, {spelling} {rows} AND {spelling} IS NOT NULL "
-            f"AND {sql.times.seconds} IS NOT NULL LIMIT 1"
+            f"SELECT {sql.times.sql}, {spelling} {rows} AND {sql.times.seconds} IS NOT NULL LIMIT 1"
         )
         # The ledger is asked only about the odd ones out.
         like, its = sample[0] if sample else (None, "none")
         odd = f"CASE WHEN {spelling} = :spelling THEN 1 = 0 ELSE {sql.free} END"
         params = {"spelling": its}
-        if isinstance(like, str):  # the same test, at a quarter of the cost
+        if isinstance(like, str) and its is not None:  # the same test, at a quarter of the cost
             params["pattern"] = instants.pattern(like)
             odd = f"CASE WHEN {sql.times.sql} GLOB :pattern THEN 1 = 0 ELSE {odd} END"
         mixed = bool(tx.rows(f"SELECT 1 {rows} AND {odd} LIMIT 1", params))

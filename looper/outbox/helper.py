@@ -52,10 +52,7 @@ def next_for_delivery(db: Database, table: Any, *, limit: int = 1) -> Claims[Any
     """
     options.count("limit", limit, most=MAX_LIMIT)
     try:
-        keeper = _keeper(db, table)
-        if keeper.dropped:
-            keeper.sync()
-        return take(keeper, limit)
+        return take(_keeper(db, table), limit)
     except Busy as error:
         raise LooperError(
             f"the database stayed locked ({error}); if this program has a transaction "
@@ -68,6 +65,8 @@ def take(keeper: Keeper, limit: int) -> Claims[Any]:
     with contextlib.suppress(Busy):
         claimer.tidy(wait=0)
     while True:
+        if keeper.dropped:
+            keeper.sync()
         suspect = bool(claimer.suspects)
         batch = claimer.claim_suspect() if suspect else claimer.claim(limit, thorough=True)
         keeper.outage.passed("claim")
@@ -78,7 +77,7 @@ def take(keeper: Keeper, limit: int) -> Claims[Any]:
             # A script that makes one call and exits would never get round to them.
             for claim in claims[:]:
                 claim.release()
-        elif claims or not (batch.keys or suspect):
+        elif claims or not (batch.keys or suspect or keeper.dropped):
             return claims
 
 

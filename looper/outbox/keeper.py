@@ -75,7 +75,7 @@ class Keeper:
         return hold
 
     def _abandon(self, batch: Batch) -> None:
-        hold = self.hold(batch)
+        hold, self.dropped = self.hold(batch), True
         for key in batch.keys:
             self.submit((hold, key, RELEASED))
 
@@ -184,7 +184,7 @@ class Keeper:
                 waiting.append(item)
         deferred: Work = defaultdict(dict)
         for hold, outcomes in work.items():
-            retry, report = self._settle(hold, outcomes, wait=0.05, overdue=self._overdue)
+            retry, report = self._settle(hold, outcomes, wait=0.05)
             if retry:
                 deferred[hold] = retry
             for key in report.lost:
@@ -262,9 +262,6 @@ class Keeper:
 
     def report_lost(self, key: Key) -> None:
         log.warning("claim.lost", table=self.ledger.label, key=self.ledger.rows.public_key(key))
-
-    def _overdue(self, seconds: float) -> bool:
-        return seconds > max(self.ledger.grace, 2)
 
     def _renew(self, over: threading.Event) -> None:
         ledger, lease = self.ledger, self.ledger.spec.lease

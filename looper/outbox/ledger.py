@@ -106,8 +106,14 @@ class Ledger:
         ddl = self.ddl()
         if self.link.nested and isinstance(self.link.dialect, MySQL):
             ddl = ddl.replace("TABLE", "TEMPORARY TABLE", 1)  # else it would commit the test's work
+
+        def create(tx: Tx) -> None:
+            tx.write()
+            tx.connection.exec_driver_sql(ddl, ())
+            self._restore(tx)
+
         try:
-            self.link.run(lambda tx: tx.connection.exec_driver_sql(ddl, ()))
+            self.link.run(create)
         except DBAPIError as error:
             # PostgreSQL's IF NOT EXISTS still fails for the loser of a race.
             if not self.link.run(self._has_ledger):
@@ -140,7 +146,7 @@ class Ledger:
         with self._repairing:
             if self.sql is sql:
                 self._open()
-                self.link.run(self._restore)
+                self.link.run(self._restore)  # in case another worker made the ledger again
                 log.warning("ledger.reopened", table=self.label)
         return self.link.run(work, **options)
 
@@ -188,7 +194,9 @@ class Ledger:
     def renew(self, holds: dict[int, list[Key]], tx: Tx) -> None:
         tx.write()
         for token, keys in holds.items():
-            tx.count(self.sql.renew, self.sql.many(keys, **self.lease(token)))
+            # One entry that a cut-off transaction still has locked must not cost the rest.
+            free = self.sql.keys_of(tx.rows(self.sql.lock_entries, self.sql.many(keys)))
+            tx.count(self.sql.renew, self.sql.many(free, **self.lease(token)))
 
     def reread(self, token: int, key: Key) -> Any:
         """Return a claimed row as it is now, or None if it is no longer due or no longer held."""

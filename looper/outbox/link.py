@@ -3,14 +3,11 @@
 import contextlib
 import functools
 import itertools
-import os
 import random
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, text
@@ -22,11 +19,10 @@ from looper.outbox.dialects import dialect_for
 from looper.outbox.dialects.base import Dialect, Trouble, raw
 from looper.outbox.dialects.sqlite import SQLite
 from looper.outbox.engines import in_memory
+from looper.outbox.janitor import Line, hang_up, janitor
 from looper.outbox.spec import Spec
 
 T = TypeVar("T")
-
-_IDLE_SECONDS = 5
 
 
 @functools.lru_cache(maxsize=512)
@@ -142,19 +138,13 @@ class Link:
             self.connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {name}")
         self.connection.exec_driver_sql(f"RELEASE SAVEPOINT {name}")
 
+    def watching(self, connection: Connection) -> contextlib.AbstractContextManager[None]:
+        """Cut one of the application's connections if its server goes silent during the block."""
+        return contextlib.nullcontext()
+
     def close(self) -> None:
         """Close the connections that this link opened and is not using."""
         self._opened.close()
-
-
-@dataclass(eq=False)
-class _Use:
-    """A private connection, and what the janitor needs to know of it."""
-
-    link: "PrivateLink"
-    connection: Connection
-    since: float = 0
-    overdue: Callable[[float], bool] | None = None  # None while idle
 
 
 class PrivateLink(Link):
@@ -167,9 +157,10 @@ class PrivateLink(Link):
 
     def __init__(self, engine: Engine, lease: float) -> None:
         super().__init__(engine)
-        self.patience = max(lease, 10)
+        self.patience = max(lease, 5)
         self._overdue: Callable[[float], bool] | None = None
-        self._idle: list[_Use] = []
+        self._idle: list[Line] = []
+        self._longer: dict[str, float] = {}  # patience, for jobs that have run out of it
         # SQLite makes a second writer sleep and poll; within a process, take turns instead.
         self._turn = threading.Lock() if isinstance(self.dialect, SQLite) else None
 
@@ -186,32 +177,38 @@ class PrivateLink(Link):
         A server that stays silent until `overdue(seconds)`, or past the link's patience, is
         hung up on.
         """
-        deadline = time.monotonic() + wait
-        overdue = overdue or self._overdue
+        started, overdue = time.monotonic(), overdue or self._overdue
+        job = getattr(work, "__qualname__", "")
+        patience = self._longer.get(job, self.patience)
 
         def late(seconds: float) -> bool:
-            return seconds > self.patience or (overdue is not None and overdue(seconds))
+            return seconds > patience or (overdue is not None and overdue(seconds))
 
         while True:
             reused = None
             with contextlib.suppress(IndexError):
                 reused = self._idle.pop()
-            use = reused or self._open(late)
+            line = reused or self._open(late)
             try:
-                return self._transact(use, work, late)
+                result = self._transact(line, work, late)
             except DBAPIError as error:
-                if (
-                    error.connection_invalidated
-                    and reused
-                    and not late(time.monotonic() - use.since)
-                ):
-                    self.close()  # the server restarted or hung up while these lay idle
+                seconds = time.monotonic() - started
+                if error.connection_invalidated:
+                    self.close()  # whatever ended this connection ended the idle ones too
+                    if seconds > patience:
+                        self._longer[job] = 2 * patience  # it may be slow, not silent
+                    if not reused or late(seconds):
+                        raise
                 elif self.dialect.trouble(error) is not Trouble.BUSY:
                     raise
-                elif time.monotonic() >= deadline or late(wait - (deadline - time.monotonic())):
+                elif seconds >= wait or late(seconds):
                     raise Busy(log.summary(error.orig or error)) from None
                 else:
                     time.sleep(random.random() / 200)
+            else:
+                if time.monotonic() - started < self.patience:
+                    self._longer.pop(job, None)
+                return result
 
     @contextlib.contextmanager
     def hurried(self, overdue: Callable[[float], bool]) -> Iterator[None]:
@@ -222,9 +219,19 @@ class PrivateLink(Link):
         finally:
             self._overdue = None
 
-    def _transact(self, use: _Use, work: Callable[[Tx], T], late: Callable[[float], bool]) -> T:
-        connection = use.connection
-        use.since, use.overdue = time.monotonic(), late
+    @contextlib.contextmanager
+    def watching(self, connection: Connection) -> Iterator[None]:
+        line = Line(connection, self.dialect.socket(raw(connection)), [])
+        line.overdue = lambda seconds: seconds > self.patience
+        janitor.watch(line)
+        try:
+            yield
+        finally:
+            line.let_go()
+
+    def _transact(self, line: Line, work: Callable[[Tx], T], late: Callable[[float], bool]) -> T:
+        connection = line.connection
+        line.since, line.overdue = time.monotonic(), late
         try:
             with self._turn or contextlib.nullcontext():
                 try:
@@ -236,13 +243,11 @@ class PrivateLink(Link):
                     _roll_back(connection)
                     raise
         finally:
-            with _janitor.lock:
-                use.overdue = None
+            line.overdue, line.since = None, time.monotonic()
             if connection.invalidated:
-                _janitor.discard(use)
+                line.close()
             else:
-                use.since = time.monotonic()
-                self._idle.append(use)
+                self._idle.append(line)
 
     def connect(self) -> Connection:
         """Open a connection for the caller to keep and close."""
@@ -273,40 +278,36 @@ class PrivateLink(Link):
             raise
         return connection
 
-    def _open(self, late: Callable[[float], bool]) -> _Use:
+    def _open(self, late: Callable[[float], bool]) -> Line:
         # On a thread, since a driver can wait for ever on a server that accepts and says nothing.
-        opened: futures.Future[_Use] = futures.Future()
+        opened: futures.Future[Line] = futures.Future()
         started = time.monotonic()
 
         def connect() -> None:
             try:
-                use = _Use(self, self.connect(), started)
+                connection = self.connect()
+                opened.set_result(
+                    Line(connection, self.dialect.socket(raw(connection)), self._idle)
+                )
             except BaseException as error:
                 opened.set_exception(error)
-            else:
-                opened.set_result(use)
 
         threading.Thread(target=connect, name="looper-connect", daemon=True).start()
         while not futures.wait([opened], 0.05).done:
             if late(time.monotonic() - started):
                 opened.add_done_callback(_close_unwanted)
                 raise TimeoutError("the database did not answer a new connection")
-        _janitor.watch(opened.result())
+        janitor.watch(opened.result())
         return opened.result()
 
     def close(self) -> None:
-        for use in self._idle.copy():
-            self.retire(use)
-
-    def retire(self, use: _Use) -> None:
-        with contextlib.suppress(ValueError):  # someone has just taken it
-            self._idle.remove(use)
-            _janitor.discard(use)
+        for line in self._idle.copy():
+            line.retire()
 
 
-def _close_unwanted(opened: "futures.Future[_Use]") -> None:
+def _close_unwanted(opened: "futures.Future[Line]") -> None:
     if opened.exception() is None:
-        hang_up(opened.result().connection)
+        opened.result().close()
 
 
 def _roll_back(connection: Connection) -> None:
@@ -315,71 +316,6 @@ def _roll_back(connection: Connection) -> None:
             raw(connection).rollback()
     except Exception:
         connection.invalidate()
-
-
-def hang_up(connection: Connection) -> None:
-    with contextlib.suppress(Exception):
-        connection.invalidate()
-        connection.close()
-
-
-class _Janitor:
-    """One thread that closes idle connections, and cuts those whose server has gone silent."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._uses: set[_Use] = set()
-        self._running = False
-
-    def watch(self, use: _Use) -> None:
-        with self.lock:
-            self._uses.add(use)
-            if not self._running:
-                self._running = True
-                threading.Thread(target=self._patrol, name="looper-janitor", daemon=True).start()
-
-    def discard(self, use: _Use) -> None:
-        with self.lock:
-            self._uses.discard(use)
-        hang_up(use.connection)
-
-    def _patrol(self) -> None:
-        while True:
-            time.sleep(0.25)
-            with self.lock:
-                now, uses = time.monotonic(), list(self._uses)
-                self._running = bool(uses)
-                for use in uses:
-                    if use.overdue and use.overdue(now - use.since):
-                        self._cut(use)
-            if not uses:
-                return
-            for use in uses:
-                if now - use.since > _IDLE_SECONDS:
-                    use.link.retire(use)
-
-    @staticmethod
-    def _cut(use: _Use) -> None:
-        with contextlib.suppress(Exception):  # it may have just closed
-            descriptor = (
-                None if use.connection.invalidated else use.link.dialect.socket(raw(use.connection))
-            )
-            if descriptor is not None:
-                with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as twin:
-                    twin.shutdown(socket.SHUT_RDWR)
-
-    def after_fork(self) -> None:
-        # Kept, not closed: closing would end the parent's sessions too.
-        _inherited.extend(self._uses)
-        for use in self._uses:
-            use.link._idle.clear()
-        self.lock, self._uses, self._running = threading.Lock(), set(), False
-
-
-_janitor = _Janitor()
-_inherited: list[_Use] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_janitor.after_fork)
 
 
 def link_to(engine: Engine, spec: Spec[Any]) -> Link:

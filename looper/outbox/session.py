@@ -61,13 +61,17 @@ class ClaimSession(Session):
         ledger = self._ledger
         try:
             tx = Tx(ledger.link, self.get_bind())
-            # Before the flush, which would wait for the lock.
-            if not ledger.lock(tx, [key]) and self._is_held(tx, token, key):
-                report.busy.add(key)
-                return
-            self.commit()
-            report.lost |= write(ledger, tx, token, {key: outcome})[1]
-            self.finish(commit=key not in report.lost)
+            with ledger.link.watching(tx.connection):
+                # Before the flush, which would wait for the lock.
+                if not ledger.lock(tx, [key]) and self._is_held(tx, token, key):
+                    report.busy.add(key)
+                    return
+                self.commit()
+                busy, lost = write(ledger, tx, token, {key: outcome})
+                if busy:
+                    raise Busy("another transaction has locked the row")
+                report.lost |= lost
+                self.finish(commit=key not in report.lost)
         except Exception as error:
             outage = self.is_outage(error)
             if outage and self._still_whole(error):

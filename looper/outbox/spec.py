@@ -65,12 +65,9 @@ class Spec(Generic[R]):
     ) -> None:
         mapper = inspect(table, raiseerr=False) if isinstance(table, type) else None
         if not (isinstance(mapper, Mapper) or isinstance(table, Table) or _is_text(table)):
-            if hasattr(table, "_default_manager"):
-                raise ConfigError(
-                    f"{table.__name__} is a Django model; "
-                    f"pass looper.django.outbox({table.__name__})"
-                )
             what = table.__name__ if isinstance(table, type) else type(table).__name__
+            if hasattr(table, "_default_manager"):
+                raise ConfigError(f"{what} is a Django model; pass looper.django.outbox({what})")
             raise ConfigError(
                 f"table must be a name, a Table, an ORM class or an Outbox, not {what}"
             )

@@ -197,6 +197,10 @@ class Statements:
             "attempts = attempts + 1",
             f"token IS NULL AND held_until <= {clock}",
         )
+        self.lock_entries = (
+            f"SELECT {', '.join(self._key_names)} FROM {self.ledger} "
+            f"WHERE {self.among_entries} {self.dialect.lock_rows}"
+        )
         self.renew = update(f"flagged = 0, held_until = {clock} + :expiry", "token = :token")
 
     def _settlements(self) -> None:
@@ -217,10 +221,8 @@ class Statements:
             )
         # These two settle rows that are still held and unchanged, if both match every one.
         if dialect.by_key:
-            self.quick = (
-                self.mark,
-                f"{self.forget} AND _entry.token = :token AND NOT {self.changed}",
-            )
+            untouched = f"_entry.token = :token AND NOT {self.changed}"
+            self.quick = self.mark, f"{self.forget} AND {untouched}"
         else:
             self.quick = (
                 f"{self.mark} AND {self.entry(f'NOT {self.changed}')}",

@@ -9,8 +9,9 @@ from typing import Any
 from sqlalchemy import Connection
 
 from looper.outbox.dialects.base import raw
+from looper.outbox.janitor import hang_up
 from looper.outbox.ledger import Ledger
-from looper.outbox.link import PrivateLink, hang_up
+from looper.outbox.link import PrivateLink
 from looper.outbox.schema import short_name
 
 _SQLITE_POLL_SECONDS = 0.02

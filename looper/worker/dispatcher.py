@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +20,8 @@ MAX_BYTES = 4_000_000
 _AHEAD_SECONDS = 0.03
 _SLOW_SECONDS = 0.05
 
+Claimed = tuple[Batch, list[Ticket]]
+
 
 class Dispatcher:
     def __init__(self, keeper: Keeper, slots: Slots, control: Control, rate: float | None) -> None:
@@ -29,7 +32,7 @@ class Dispatcher:
         self._fits = 0.0
         self._racing = False
         self._claimers = ThreadPoolExecutor(2, "looper-claim")
-        self._coming: deque[Future[tuple[Batch, list[Ticket]]]] = deque()
+        self._coming: deque[Future[Claimed]] = deque()
         self._measured = (0, 0.0)
         self._suspect: tuple[Ticket, bool] | None = None  # and whether it must run alone
         self._options: dict[str, Any] = {
@@ -61,7 +64,7 @@ class Dispatcher:
         if want < 1:
             return min(waiting, refill, sleep)
 
-        claimer = keeper.claimer
+        claimer, keeper.dropped = keeper.claimer, False
         if claimer.suspects and not (self._suspect or self._coming) and free > 0:
             if busy and next(iter(claimer.suspects.values())):
                 return min(waiting, sleep)  # let the slots empty for its last attempt
@@ -70,7 +73,7 @@ class Dispatcher:
             self._suspect = (tickets[0], batch.alone) if tickets else None
             return 0
         idle = not (busy or unsettled or self._coming)
-        claim = functools.partial(self._claim, want, thorough and idle)
+        claim: Callable[[], Claimed] = functools.partial(self._claim, want, thorough and idle)
         if self._racing and want >= MAX_AHEAD:
             # One claim reads its rows and commits while the next looks for more.
             self._coming.append(self._claimers.submit(claim))
@@ -92,13 +95,13 @@ class Dispatcher:
         ):
             return 0
         if thorough:
-            self.exhausted = idle and not batch.keys
+            self.exhausted = idle and not (batch.keys or keeper.holding or keeper.dropped)
             return min(waiting, sleep) if keeper.holding else 0
         if not batch.keys:
             claimer.tidy(**self._options)
         return min(waiting, claimer.next_due(sleep, **self._options))
 
-    def _claim(self, limit: int, thorough: bool) -> tuple[Batch, list[Ticket]]:
+    def _claim(self, limit: int, thorough: bool) -> Claimed:
         claimer = self._keeper.claimer
         batch = claimer.claim(limit, thorough=thorough, max_bytes=MAX_BYTES, **self._options)
         return batch, issue(self._keeper, batch)

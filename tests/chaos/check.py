@@ -1,0 +1,117 @@
+"""Hold the record of a chaos run against the promises."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+from looper import Outbox
+
+# How long before its process died a row may have finished, and still not be recorded. Normally
+# under 50 ms, but these runs overload the machine.
+UNRECORDED_SECONDS = 2
+
+
+@dataclass
+class Run:
+    process: int
+    start: float
+    end: float = math.inf
+    result: str | None = None
+
+
+@dataclass
+class Fault:
+    kind: str
+    process: int | None  # None if it reached them all
+    start: float
+    end: float = math.inf
+
+
+def read_runs(folder):
+    runs = defaultdict(list)
+    for path in folder.glob("record-*"):
+        process, running = int(path.name.partition("-")[2]), {}
+        for line in path.read_text().splitlines():
+            event, key, moment = line.split()
+            if event == "start":
+                running.setdefault(key, []).append(run := Run(process, float(moment)))
+                runs[int(key)].append(run)
+            else:
+                run = running[key].pop(0)
+                run.end, run.result = float(moment), event
+    return {key: sorted(each, key=lambda run: run.start) for key, each in runs.items()}
+
+
+def explain(first, second, body, edit, faults):
+    """Which promise allows `second`, given that `first` had not failed. None if none does."""
+
+    def during(kinds, start, end):
+        return [
+            fault
+            for fault in faults
+            if fault.kind in kinds
+            and fault.process in (None, first.process)
+            and fault.start <= end
+            and fault.end >= start
+        ]
+
+    if during({"freeze", "long silence"}, first.start, second.start):
+        return "its worker was frozen or cut off past the lease"
+    for death in during({"kill", "crash", "exit"}, first.start, second.start):
+        if first.result is None:
+            return "in hand when its process died"
+        held_up = during({"restart", "silence", "lock"}, first.end, death.start)
+        if held_up or (death.kind != "exit" and death.start - first.end < UNRECORDED_SECONDS):
+            return "finished, but not recorded when its process died"
+    if first.end > second.start:
+        return None
+    if body == "effect" and during({"restart", "drop", "silence"}, first.start, second.start):
+        return "its session's transaction was lost in an outage"
+    if edit == "postpone":
+        return "moved to a future time in flight"
+    return None
+
+
+def check(db, folder, bodies, edits, faults):
+    """Returns the broken promises, and the count of repeated runs by reason."""
+    runs, broken, repeats = read_runs(folder), [], Counter()
+    delivered, effects = set(db.delivered()), Counter(db.effects())
+    parked = {f.key: f.error for f in Outbox("mailings").failed(db.engine) if f.parked}
+    for key, body in bodies.items():
+        its, edit = runs.get(key, []), edits.get(key)
+        withdrawn = edit in ("delete", "cancel", "mark")
+        if key in delivered and edit != "mark" and not any(run.result == "ok" for run in its):
+            broken.append(f"row {key} is marked, but no handler succeeded")
+        if key not in delivered and key not in parked and not withdrawn:
+            broken.append(f"row {key} ({body}) is lost")
+        if key in parked and body not in ("poison", "fatal"):
+            deaths = [run for run in its if any(_ended(run, fault) for fault in faults)]
+            if "process died" not in parked[key] or len(deaths) < 2:
+                broken.append(f"row {key} ({body}) was parked through no fault of its own")
+        due = int(body == "effect" and key in delivered)
+        allowed = (0, 1) if withdrawn else (1, 2) if due and edit == "postpone" else (due,)
+        if effects[key] not in allowed:
+            broken.append(f"row {key} had its effect {effects[key]} times")
+        for first, second in pairwise(its):
+            if first.result == "fail" and first.end <= second.start:
+                continue
+            # A stale holder that thaws may start a row that it had read just before it froze.
+            reason = explain(first, second, body, edit, faults) or _thawed(second, first, faults)
+            repeats[reason] += 1
+            if reason is None:
+                broken.append(f"row {key} ({body}) ran again with no cause: {first}, {second}")
+    return broken, repeats
+
+
+def _ended(run, fault):
+    kinds = ("kill", "crash", "freeze", "long silence")
+    return fault.kind in kinds and fault.process == run.process and fault.end >= run.start
+
+
+def _thawed(second, first, faults):
+    for fault in faults:
+        covers = fault.start <= first.start and 0 <= second.start - fault.end < 1
+        if fault.kind == "freeze" and fault.process == second.process and covers:
+            return "its worker was frozen or cut off past the lease"
+    return None

@@ -1,0 +1,84 @@
+"""The database's work grows with the rows delivered, not with what lies around them.
+
+Work is counted by the database, in rows read or instructions run, never timed.
+"""
+
+import pytest
+from sqlalchemy import NullPool, create_engine, event
+
+from looper import Worker, next_for_delivery
+from tests.benchmarks.harness import fill, rest
+from tests.support import LEDGER, eventually
+
+ROWS = 30_000
+
+
+class Meter:
+    def __init__(self, db):
+        self.db, self.steps = db, 0
+        self.engine = create_engine(db.url, poolclass=NullPool)
+        if db.kind == "sqlite":
+            event.listen(
+                self.engine, "connect", lambda c, _: c.set_progress_handler(self.step, 3000)
+            )
+
+    def step(self):
+        self.steps += 100  # reading a row takes about thirty instructions
+
+    def reads(self):
+        db = self.db
+        if db.mysql:
+            return sum(int(n) for _, n in db.execute("SHOW GLOBAL STATUS LIKE 'Handler_read%'"))
+        if db.kind == "sqlite":
+            return self.steps
+        # A backend reports its counts when it ends.
+        db.engine.dispose()
+        others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database()"
+        eventually(lambda: len(db.execute(others)) == 1)
+        return db.column(
+            "SELECT (SELECT sum(seq_tup_read) FROM pg_stat_user_tables) "
+            "+ (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes)"
+        )[0]
+
+
+@pytest.mark.parametrize("shape", ["no statistics", "statistics of an empty table", "equal times"])
+def test_a_drain_reads_each_row_a_few_times(empty, shape):
+    db = empty.create(indexed=shape != "equal times")
+    meter = Meter(db)
+    if shape == "equal times":
+        db.execute("CREATE INDEX due ON mailings (scheduled_at)")
+    else:
+        # One worker throughout, so that it prepares its plans while there is nothing to see.
+        Worker(meter.engine, "mailings", deliver=id).drain()
+        if shape != "no statistics":
+            rest(db)
+    if shape == "equal times":
+        fill(db, ROWS, equal=True)
+        rest(db)
+    before = meter.reads()
+    seen = []
+    with Worker(meter.engine, "mailings", deliver=seen.append, sleep=0.01).background() as worker:
+        if shape != "equal times":
+            eventually(lambda: worker._looper.last_poll)
+            fill(db, ROWS)
+        eventually(lambda: len(seen) == ROWS, 60)
+    assert (meter.reads() - before) / ROWS < 25
+
+
+def test_a_claim_does_not_read_the_whole_ledger(db):
+    fill(db, 10)
+    meter = Meter(db)
+    Worker(meter.engine, "mailings", deliver=id).drain()
+    rest(db)
+    fill(db, ROWS, year=2022)
+    db.execute(
+        f"INSERT INTO {LEDGER} (key_1, token, held_until, attempts, flagged, deaths, replaced, "
+        "seen, digest) SELECT id, 1, 1e11, 1, 0, 0, 0, 0, '' FROM mailings "
+        "WHERE scheduled_at > '2022-01-01 00:00:00.2'"
+    )
+    before = meter.reads()
+    for _ in range(100):
+        with next_for_delivery(meter.engine, "mailings")[0]:
+            pass
+    meter.engine.dispose()
+    assert meter.reads() - before < 5 * ROWS  # a scan for each claim would be 100 times
