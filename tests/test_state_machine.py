@@ -28,7 +28,7 @@ OUTBOX = Outbox("mailings", lease=30, max_attempts=3, backoff=Backoff(first=7, f
 EXPIRY, GRACE, NEVER = 20, 10, float("inf")
 ERRORS = {"fail": ValueError(), "postpone": Postpone(7), "give up": GiveUp()}
 SETTINGS = settings(
-    max_examples=25,
+    max_examples=60,
     stateful_step_count=40,
     derandomize=True,
     database=None,
@@ -78,10 +78,11 @@ def machine_for(db):
             self.rows[key := next(self.keys)] = Row(clock[0] + offset)
             db.add(id=key, at=stamp(clock[0] + offset))
 
-        @rule(seconds=st.sampled_from([3, 11, 21]))
-        def time_passes(self, seconds):
-            clock[0] += seconds
-            self.poll()
+        @rule(steps=st.lists(st.sampled_from([3, 11, 21]), min_size=1, max_size=4))
+        def time_passes(self, steps):
+            for seconds in steps:
+                clock[0] += seconds
+                self.poll()
 
         @rule()
         def poll(self):

@@ -117,6 +117,17 @@ def test_async_handlers_share_the_callers_event_loop(db):
     assert db.pending() == []
 
 
+@pytest.mark.only("sqlite")
+def test_async_handlers_waiting_for_the_write_lock_do_not_starve_the_one_that_has_it(db):
+    db.add(64)
+
+    async def deliver(row):
+        insert = effects.insert().values(mailing_id=row.id)
+        await asyncio.to_thread(current_claim().session.execute, insert)
+
+    assert Worker(db.url, "mailings", deliver=deliver, concurrency=64).drain() == Counts(64)
+
+
 def test_a_plain_function_that_returns_a_coroutine_has_it_awaited(db):
     db.add()
     sent = []

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from looper.control import Control
@@ -20,6 +23,9 @@ class Tasks(Slots):
     def __init__(self, count: int, handler: Handler, keeper: Keeper, control: Control) -> None:
         super().__init__(count, handler, keeper, control)
         self._loop = control.aio().loop
+        # Not the loop's own few threads: handlers that wait for a database lock could fill
+        # those, and leave none for the commit that would free it.
+        self._threads = ThreadPoolExecutor(count, "looper-aside")
         self._idle: list[asyncio.Future[None]] = []
         self._runs = [control.aio().submit(self._serve(slot)) for slot in self.slots]
 
@@ -34,6 +40,11 @@ class Tasks(Slots):
     def _join(self) -> None:
         for run in self._runs:
             run.exception()
+        self._threads.shutdown()
+
+    def _aside(self, function: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":
+        run = contextvars.copy_context().run
+        return self._loop.run_in_executor(self._threads, run, function, *args)
 
     async def _serve(self, slot: Slot) -> None:
         ready, control, clock = self.ready, self.control, time.monotonic
@@ -55,7 +66,7 @@ class Tasks(Slots):
             slot.started = started = clock()
             if control.stopping or control.paused:
                 ticket.give_back()
-            elif started - ticket.hold.claimed_at <= FRESH_SECONDS or await asyncio.to_thread(
+            elif started - ticket.hold.claimed_at <= FRESH_SECONDS or await self._aside(
                 ticket.refresh
             ):
                 slot.ticket = ticket
@@ -77,14 +88,14 @@ class Tasks(Slots):
             if result is not None:
                 await finish_await(result)
         except BaseException as error:
-            await asyncio.to_thread(self._conclude, ticket, error)
+            await self._aside(self._conclude, ticket, error)
             if not isinstance(error, Exception | asyncio.CancelledError):
                 self.control.stop()  # sys.exit() in a handler
         else:
             if self._is_plain(ticket):
                 self.keeper.submit((ticket.hold, ticket.key, DELIVERED))
             else:
-                await asyncio.to_thread(self._conclude, ticket, None)
+                await self._aside(self._conclude, ticket, None)
 
 
 async def deliver_wrapped(handler: Handler, row: Any) -> None:

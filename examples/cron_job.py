@@ -1,0 +1,23 @@
+"""A job that you already have, with only the helper added. Overlapping runs are safe.
+
+DATABASE_URL=sqlite:///app.db python examples/cron_job.py
+"""
+
+import os
+
+from looper import next_for_delivery
+
+
+def send(mailing):
+    if "@" not in mailing.recipient:
+        raise ValueError("not an address")
+    print(f"sent mailing {mailing.id}")
+
+
+while claims := next_for_delivery(os.environ["DATABASE_URL"], "mailings", limit=20):
+    for claim in claims:
+        try:
+            with claim as mailing:
+                send(mailing)
+        except ValueError:
+            continue  # it is logged and recorded, and a later run tries again
