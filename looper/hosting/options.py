@@ -24,7 +24,12 @@ def _text(name: str, value: Any) -> str:
 
 
 def _path(name: str, value: Any) -> Path:
-    return Path(os.path.expanduser(value if isinstance(value, Path) else _text(name, value)))
+    path = Path(os.path.expanduser(value if isinstance(value, Path) else _text(name, value)))
+    try:
+        os.fsencode(path)
+    except UnicodeError:
+        raise ConfigError(f"{name} {value!r} needs a UTF-8 locale; set PYTHONUTF8=1") from None
+    return path
 
 
 def _account(name: str, value: Any) -> str:

@@ -79,6 +79,12 @@ def test_a_mistake_in_the_table_is_named(project, text, expected):
         all_settings(directory=project.path)
 
 
+def test_a_path_that_the_locale_cannot_spell_is_named(project):
+    project.write("pyproject.toml", DAEMONS.replace("tuned.log", "tünéd.log"))
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "needs a UTF-8 locale" in project("start", "tuned", env=ascii_only, status=1)
+
+
 def test_a_file_saved_on_windows_is_read(project):
     (project.path / "pyproject.toml").write_text(DAEMONS, encoding="utf-8-sig", newline="\r\n")
     assert settings_for("tuned", directory=project.path).env == {"FLAVOUR": "mint"}
