@@ -9,10 +9,11 @@ import sys
 
 import pytest
 from aiosmtpd.controller import Controller
+from sqlalchemy.orm import DeclarativeBase
 
 from looper import Outbox
 from tests.servers import free_port
-from tests.support import ROOT, eventually
+from tests.support import LEDGER, ROOT, Database, eventually, mailings
 
 
 def example(name):
@@ -133,8 +134,6 @@ def test_the_readmes_code(db, spawn):
 
 
 def test_the_quickstart(spawn, tmp_path):
-    from tests.support import Database
-
     set_up, worker, job, loop = blocks("docs/quickstart.md")
     db = Database("sqlite", f"sqlite:///{tmp_path / 'app.db'}")
     for code in (worker, job):
@@ -154,10 +153,13 @@ def test_the_testing_page(spawn, tmp_path):
 
 
 def test_the_outboxes_on_the_table_page():
-    from tests.support import Base, Mailing
+    class Base(DeclarativeBase):
+        pass
+
+    class Mailing(Base):
+        __table__ = mailings.to_metadata(Base.metadata)
 
     names = {"Mailing": Mailing, "Base": Base}
     for code in blocks("docs/your-table.md"):
         exec(code, names)
-    assert (ledger := Base.metadata.tables["looper_mailings_delivered_at"]).c.token is not None
-    Base.metadata.remove(ledger)
+    assert LEDGER in Base.metadata.tables

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from sqlalchemy import text
 
 from looper import Outbox, Worker, current_claim
 from tests.support import mailings
@@ -52,8 +53,6 @@ def test_a_database_error_is_reported_without_the_values_in_it(db, logs):
     db.add(body="private")
 
     def deliver(row):
-        from sqlalchemy import text
-
         current_claim().session.execute(text("INSERT INTO names VALUES (:n)"), {"n": row.body})
 
     Worker(db.engine, mailings, deliver=deliver).drain()

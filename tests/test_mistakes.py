@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from sqlalchemy import Column, Integer, MetaData, Table, make_url
+from sqlalchemy import Column, Integer, MetaData, Table, create_engine, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.orm import Session
 
@@ -96,8 +96,6 @@ def test_a_missing_driver(monkeypatch):
 
 
 def test_an_async_engine_is_refused_with_the_line_to_write():
-    from sqlalchemy import create_engine
-
     engine = AsyncEngine(create_engine("postgresql+psycopg_async://127.0.0.1:1/app"))
     refused(engine, "mailings", r"db=async_engine.url.set\(drivername='postgresql\+psycopg'\)")
 

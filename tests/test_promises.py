@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import json
 import threading
 import time
 import weakref
@@ -359,7 +360,7 @@ def test_a_row_that_cannot_be_decoded_fails_alone(db, logs, fault):
             impl, cache_ok = Text, True
 
             def process_result_value(self, value, dialect):
-                return __import__("json").loads(value)
+                return json.loads(value)
 
     table = Table("mailings", MetaData(), Column("id", Integer), Column("extra", kind))
     assert Worker(db.engine, table, deliver=id).drain() == Counts(49, failed=1)

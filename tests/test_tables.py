@@ -6,6 +6,7 @@ import uuid
 from datetime import date
 
 import pytest
+import sqlalchemy
 from alembic.autogenerate import compare_metadata, produce_migrations, render_python_code
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
@@ -33,6 +34,8 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from looper import Backoff, ConfigError, Flag, GiveUp, Outbox, Worker, next_for_delivery
+from looper.outbox import ledger
+from tests import servers
 from tests.support import LEDGER, Base, Time, deliver_all, eventually, keys, mailings, utc
 
 
@@ -285,9 +288,6 @@ def test_two_marks_and_different_filters_side_by_side(empty):
         thread.start()
     for thread in threads:
         thread.join()
-    # A row that one worker's claim had locked for a moment is skipped by the others.
-    for name, outbox in outboxes.items():
-        Worker(empty.url, outbox, deliver=seen[name].append).drain()
     assert {name: sorted(row.id for row in rows) for name, rows in seen.items()} == {
         "sms": list(range(1, 101, 2)),
         "mail": list(range(2, 101, 2)),
@@ -327,8 +327,6 @@ def test_an_orm_subclass_with_renamed_attributes_and_a_filter_on_a_relationship(
 
 
 def test_without_an_index_it_works_and_says_once_what_to_run(empty, logs, monkeypatch):
-    from looper.outbox import ledger
-
     monkeypatch.setattr(ledger, "_advised", set())
     db = empty.create(indexed=False)
     db.add(3)
@@ -344,8 +342,6 @@ def test_without_an_index_it_works_and_says_once_what_to_run(empty, logs, monkey
 
 @pytest.mark.parametrize("first", ["alembic", "looper"])
 def test_alembic_creates_the_ledger_and_leaves_it_be(empty, first):
-    import sqlalchemy
-
     metadata = MetaData()
     for table in Base.metadata.tables.values():
         table.to_metadata(metadata).create(empty.engine)
@@ -447,8 +443,6 @@ def test_pgbouncer_in_transaction_mode(db, pgbouncer):
 
 @pytest.fixture
 def pgbouncer(db):
-    from tests import servers
-
     try:
         program = servers.program("pgbouncer")
     except servers.NotInstalled as error:

@@ -76,6 +76,8 @@ class Claimer:
             exact = rewind and fresh and (survey or not self._surveyed)
             if thorough and batch.room and not (exact or batch.keys):
                 self._pass(tx, batch, rewind=True, fresh=True, survey=True)
+            if thorough and not (batch.keys or self.suspects):
+                self._outwait_locks(tx, batch)
 
         return self._transact(take, limit, max_bytes, options)
 
@@ -144,6 +146,18 @@ class Claimer:
                 break
         if rewind and batch.room and self.top.costly:
             self._skip_held(tx, params)
+
+    def _outwait_locks(self, tx: Tx, batch: Batch) -> None:
+        """Give a free row that is locked a moment: it may only be another outbox's claim."""
+        ledger = self._ledger
+        if not ledger.sql.dialect.lock_rows or self.top.costly:
+            return
+        for pause in (0.002, 0.01, 0.03, 0.06):
+            params = ledger.window(tx, self._now) | {"limit": 1}
+            if batch.keys or not tx.rows(ledger.sql.peek["top"], params):
+                return
+            time.sleep(pause)
+            self._pass(tx, batch, rewind=True, fresh=True, survey=False)
 
     def _page(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> int:
         """Claim from the next candidates, and return how many there were."""

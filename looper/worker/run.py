@@ -124,7 +124,8 @@ class Run:
                 self._control.last_error = log.summary(error)
                 call_hook(self._worker, "on_error", error)
             self._failures += 1
-            return 0.005 if isinstance(error, Busy) else min(0.05 * self._failures, self._sleep, 1)
+            step_up = 0.005 if isinstance(error, Busy) else 0.05
+            return min(step_up * self._failures, self._sleep, 1)
         self._failures = 0
         self._outage.passed("claim")
         return delay
