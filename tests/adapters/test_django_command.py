@@ -191,6 +191,26 @@ def test_stop_timeout_ends_what_on_stopping_does_not(manage, command):
     assert "stop_timeout" in process.ends(1)
 
 
+@pytest.mark.only("postgresql")
+def test_loopme_gets_a_new_connection_and_an_empty_query_log(manage, command, settings, empty):
+    settings(DEBUG=True, DATABASES={"default": django_database(empty)})
+    command("""
+        steps = ["1", "pg_terminate_backend(pg_backend_pid())", "2", "3"]
+
+        def handle_daemon(self, **_):
+            self.loopme(self.work, sleep=0)
+
+        def work(self):
+            from django.db import connection
+            connection.cursor().execute("SELECT " + self.steps.pop(0))
+            if not self.steps:
+                print([query["sql"] for query in connection.queries])
+                self.stop()
+    """)
+    output = manage("probe").ends()
+    assert output.count("loop.failed") == 1 and "['SELECT 3']" in output
+
+
 def test_options_beat_attributes_and_the_commands_own_are_kept(manage, command, tmp_path):
     command("""
         pidfile = "attribute.pid"
