@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, TypeVar
-from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
@@ -77,7 +76,7 @@ def cron(
         timezone: The zone whose clock the expression is read on.
         timeout: As for `every`.
     """
-    zone = _zone(timezone)
+    zone = options.zone(timezone)
     if not isinstance(expression, str) or len(expression) > _LONGEST_EXPRESSION:
         raise ConfigError(
             f"@cron takes up to {_LONGEST_EXPRESSION} characters, as in @cron('0 3 * * *'), "
@@ -102,17 +101,6 @@ def cron(
         problem = str(error).lower() or "no date matches"
         raise ConfigError(f"cron expression {expression!r} is wrong: {problem}") from None
     return _marker(after, timeout)
-
-
-def _zone(timezone: str | tzinfo) -> tzinfo:
-    try:
-        # By name where it has one: cronsim would get wrong offsets from a pytz zone.
-        name = getattr(timezone, "zone", timezone)
-        return name if isinstance(name, tzinfo) else UTC if name == "UTC" else ZoneInfo(str(name))
-    except (KeyError, ValueError, OSError):
-        raise ConfigError(
-            f"timezone {timezone!r} is unknown; use an IANA name such as 'Europe/Berlin'"
-        ) from None
 
 
 def _marker(after: After, timeout: Duration | None) -> Callable[[F], F]:

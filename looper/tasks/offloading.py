@@ -46,7 +46,7 @@ def offload(
         AtError: `at` could not take the job. The task is stored all the same.
     """
     task = task_of(function)
-    if not isinstance(key, str | int | UUID | None):
+    if key is not None and not isinstance(key, str | int | UUID):
         raise ConfigError(f"key must be text, an integer or a UUID, not {type(key).__name__}")
     if via not in (None, "at"):
         raise ConfigError(f"via must be 'at' or None, not {via!r}")
@@ -58,14 +58,14 @@ def offload(
     }
     unix_at.refuse_while_importing()
     bind = store.bind_for(db)
-    if via:
-        return unix_at.add(bind, task, row)
-    return store.transact(bind, lambda connection: store.add(connection, row))
+    return unix_at.add(bind, task, row) if via else store.offload(bind, row)
 
 
 def _when(at: object, delay: object) -> dict[str, Any]:
+    if at is None and delay is None:
+        return {"delay": 0}
     if at is None:
-        seconds = 0 if delay is None else options.seconds("delay", delay, least=-MAX_DELAY)
+        seconds = options.seconds("delay", delay, least=-MAX_DELAY)
         return {"delay": options.number("delay", seconds, least=-MAX_DELAY, most=MAX_DELAY)}
     if delay is not None:
         raise ConfigError("pass either at= or delay=, not both")

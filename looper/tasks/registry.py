@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 registered: dict[str, "Task"] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     name: str
     function: Callable[..., Any]
@@ -106,12 +106,12 @@ def _module_name(function: Any) -> str:
 
 def task_of(function: object) -> Task:
     entry: Task | None = getattr(function, "_looper_task", None)
+    if entry is not None and entry.function is function:
+        return entry
     name = getattr(function, "__qualname__", f"a {type(function).__name__}")
     if entry is None:
         raise ConfigError(f"{name} is not a task; pass a function that is marked @task")
-    if entry.function is not function:
-        raise ConfigError(
-            f"{name} is a bound method or a wrapper, which a worker would not have; "
-            "use a plain function, with @task above its other decorators"
-        )
-    return entry
+    raise ConfigError(
+        f"{name} is a bound method or a wrapper, which a worker would not have; "
+        "use a plain function, with @task above its other decorators"
+    )

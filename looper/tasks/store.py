@@ -1,21 +1,22 @@
 """Write and delete the rows of `looper_tasks`."""
 
 import functools
+import sqlite3
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, bindparam, func, literal_column, select
+from sqlalchemy import URL, Connection, Engine, bindparam, func, literal_column, select
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
 from looper.outbox.dialects.base import Trouble, raw
 from looper.outbox.engines import in_memory, resolve
-from looper.outbox.link import Link
+from looper.outbox.link import Busy, Link
 from looper.outbox.schema import PARKED
-from looper.tasks import creation
-from looper.tasks.schema import JOB_PREFIX, aware, clock, ledger, tasks
+from looper.tasks import creation, direct
+from looper.tasks.schema import JOB_PREFIX, NAME, aware, clock, ledger, tasks
 
 T = TypeVar("T")
 
@@ -26,7 +27,9 @@ _MYSQL_TABLE_TOO_NEW = 1412
 def bind_for(db: Any) -> Engine | Connection:
     """The Connection whose transaction to join, or the Engine on which to run one of our own."""
     bind = resolve(db)
-    if isinstance(db, Session | scoped_session):
+    if isinstance(db, (str, URL)):
+        return direct.seldom_pinged(bind.engine)
+    if isinstance(db, (Session, scoped_session)):
         return db.connection()
     # No one is known to commit a Session that a function or a sessionmaker made.
     return bind if isinstance(db, Connection) else bind.engine
@@ -45,12 +48,30 @@ def transact(bind: Engine | Connection, work: Callable[[Connection], T]) -> T:
             return work(connection)
 
 
+def offload(bind: Engine | Connection, row: dict[str, Any]) -> int:
+    """`add`, by the quickest way that suits the row."""
+    plain = row["key_lock"] is None and row.get("delay") == 0
+    try:
+        if plain and isinstance(bind, Engine):
+            number = direct.add(bind, row["name"], row["arguments"])
+            if number is not None:
+                return number
+        return transact(bind, lambda connection: add(connection, row))
+    except (DBAPIError, sqlite3.Error) as error:
+        if not (isinstance(bind, Engine) and direct.is_locked(getattr(error, "orig", error))):
+            raise
+        raise Busy(
+            "the database stayed locked, so the task was not stored; if this program has a "
+            "transaction open, pass its Session or Connection to offload()"
+        ) from None
+
+
 def add(connection: Connection, row: dict[str, Any]) -> int:
     """Insert a task, creating the tables if need be. Returns its id, or that of its pending twin.
 
     `row` has `name`, `arguments`, `key_lock`, and either `at` or `delay`.
     """
-    engine, checked = connection.engine, ("looper_tasks", connection.schema_for_object(tasks))
+    engine, checked = connection.engine, (NAME, connection.schema_for_object(tasks))
     if checked not in connection.info or in_memory(engine.url):
         creation.create(connection)
         connection.info[checked] = True

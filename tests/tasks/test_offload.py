@@ -10,12 +10,13 @@ import pytest
 from alembic.autogenerate import compare_metadata, produce_migrations, render_python_code
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from sqlalchemy import MetaData, create_engine, inspect, make_url, select, text
+from sqlalchemy import MetaData, create_engine, event, inspect, make_url, select, text
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from looper import (
     ConfigError,
     GiveUp,
+    LooperError,
     TaskWorker,
     declare_tasks,
     offload,
@@ -307,3 +308,68 @@ def test_task_refuses_bad_definitions():
     }.items():
         with pytest.raises(ConfigError, match=words):
             define()
+
+
+def test_repeated_offloads_leave_the_applications_pool_as_it_was(db):
+    engine = create_engine(db.url, pool_size=1, max_overflow=0, pool_timeout=5)
+    numbers = [offload(engine, note, args=(n,)) for n in range(4)]
+    assert stored(db) == numbers
+    with engine.connect() as connection:
+        connection.execute(mailings.insert())
+        connection.rollback()
+    assert db.pending() == []
+    assert abs(task_status(engine, numbers[-1]).run_at - datetime.now(UTC)) < timedelta(minutes=1)
+    drain(db)
+    assert seen == [0, 1, 2, 3]
+    engine.dispose()
+
+
+def test_an_engines_listeners_see_the_insert(empty):
+    statements = []
+    event.listen(empty.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
+    for _ in range(3):
+        offload(empty.engine, note)
+    assert sum(each.startswith("INSERT INTO looper_tasks") for each in statements) == 3
+
+
+@pytest.mark.only("postgresql")
+def test_a_connection_that_was_dropped_while_idle_is_replaced(empty, monkeypatch):
+    monkeypatch.setattr("looper.tasks.direct._TRUSTED_SECONDS", 0)
+    numbers = [offload(empty.url, note) for _ in range(2)]
+    empty.execute(
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+        "WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    )
+    assert [*numbers, offload(empty.url, note)] == stored(empty)
+
+
+def test_a_disposed_engine_writes_to_the_file_that_is_there_now(tmp_path):
+    engine = create_engine(f"sqlite:///{tmp_path}/app.db")
+    assert [offload(engine, note) for _ in range(3)] == [1, 2, 3]
+    engine.dispose()
+    (tmp_path / "app.db").unlink()
+    assert offload(engine, note) == 1
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("options", [{}, {"delay": 5}])
+def test_the_callers_own_write_lock_is_named(db, options):
+    engine = create_engine(db.url, connect_args={"timeout": 0.05})
+    offload(engine, note)
+    with engine.begin() as connection:
+        connection.execute(mailings.insert())
+        with pytest.raises(LooperError, match="pass its Session"):
+            offload(engine, note, **options)
+    assert stored(db) == [1]
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_the_other_drivers(empty):
+    pytest.importorskip(empty.pick(postgresql="psycopg2", mariadb="MySQLdb"))
+    driver = empty.pick(postgresql="postgresql+psycopg2", mariadb="mariadb+mysqldb")
+    engine = create_engine(make_url(empty.url).set(drivername=driver))
+    for options in ({}, {}, {"key": 1}, {"key": 1}, {"delay": 60}):
+        last = offload(engine, note, **options)
+    assert TaskWorker(engine).drain().delivered == 3
+    assert task_status(engine, last).state == "scheduled"
+    engine.dispose()

@@ -16,10 +16,11 @@ from looper import (
     offload,
     task,
     task_status,
+    testing,
 )
 from looper.control import control_of
 from looper.tasks.schema import tasks
-from tests.support import effects, eventually, utc
+from tests.support import Mailing, effects, eventually, utc
 
 AT_ONCE = Backoff(first=0)
 
@@ -150,6 +151,17 @@ def test_a_task_can_write_and_offload_in_the_transaction_that_finishes_it(db):
     assert db.effects() == [2]
 
 
+def test_a_refused_commit_spends_the_tasks_own_attempts(db):
+    @task(max_attempts=1)
+    def duplicate():
+        current_claim().session.add(Mailing(id=1))
+
+    db.add()
+    number = offload(db.url, duplicate)
+    TaskWorker(db.url).drain()
+    assert task_status(db.url, number).state == "parked"
+
+
 def test_only_tasks_that_finished_long_ago_are_pruned(empty):
     parked, recent, waiting = (offload(empty.url, each) for each in (hopeless, nothing, nothing))
     empty.execute(tasks.update().where(tasks.c.id == waiting).values(name="unknown"))
@@ -165,6 +177,39 @@ def test_only_tasks_that_finished_long_ago_are_pruned(empty):
         eventually(lambda: left() == [parked, recent, waiting])
     assert task_status(empty.url, highest) is None
     assert offload(empty.url, nothing) > highest
+
+
+def test_testing_drain_works_before_anything_was_offloaded(empty):
+    with empty.engine.connect() as connection:
+        assert testing.drain(TaskWorker(), db=connection).delivered == 0
+
+
+SCRIPT = """
+    import os, sys
+    from looper import Backoff, TaskWorker, offload, task
+
+    @task(max_attempts=3, backoff=Backoff(first=0))
+    def fatal():
+        os._exit(9)
+
+    if __name__ == "__main__":
+        if sys.argv[2:]:
+            print(offload(sys.argv[1], fatal))
+        else:
+            TaskWorker(sys.argv[1], lease=0.5, sleep=0.05).run()
+"""
+
+
+@pytest.mark.only("sqlite")
+def test_a_task_that_kills_its_process_is_parked_after_its_own_attempts(empty, spawn):
+    offloader = spawn(SCRIPT, empty.url, "offload")
+    number = int(offloader.ends().split()[-1])
+    for _ in range(3):
+        spawn(offloader.args[:3]).ends(9)
+    survivor = spawn(offloader.args[:3])
+    eventually(lambda: task_status(empty.url, number).state == "parked")
+    assert survivor.poll() is None
+    assert task_status(empty.url, number).name == "script0.fatal"
 
 
 def test_a_worker_makes_a_new_sqlite_file(tmp_path):
