@@ -112,7 +112,8 @@ def spawn(tmp_path):
             script = tmp_path / f"script{number}.py"
             script.write_text(textwrap.dedent(program))
             program = [sys.executable, script]
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | (env or {})
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+        environment |= {"LOOPER_STATE_DIR": str(tmp_path / "state")} | (env or {})
         options = {"cwd": tmp_path, "stdin": subprocess.DEVNULL, "env": environment} | options
         command = [*map(str, program), *map(str, args)]
         children.append(Process(command, tmp_path / f"output{number}.txt", **options))

@@ -43,6 +43,16 @@ def test_the_loop_imports_neither_sqlalchemy_nor_click(spawn):
     spawn(script).ends()
 
 
+def test_a_worker_on_a_plain_table_does_not_import_the_orm(db, spawn):
+    script = """
+        import sys, looper
+        assert looper.Worker(sys.argv[1], "mailings", deliver=id).drain().delivered == 1
+        assert "sqlalchemy.orm" not in sys.modules
+    """
+    db.add()
+    spawn(script, db.url).ends()
+
+
 def test_every_export_resolves():
     assert all(type(getattr(looper, name)).__name__ != "module" for name in looper.__all__)
 

@@ -4,9 +4,7 @@ import os
 import time
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
-
-from sqlalchemy.orm import Session
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from looper import log
 from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
@@ -16,7 +14,11 @@ from looper.outbox.dialects.base import Key
 from looper.outbox.keeper import Hold, Keeper
 from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome, outcome_of, spec_for
 from looper.outbox.rows import UnreadableRow
-from looper.outbox.session import ClaimSession
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+    from looper.outbox.session import ClaimSession
 
 R = TypeVar("R")
 
@@ -32,7 +34,7 @@ class Ticket:
 
     attempt = 1
     error: BaseException | None = None  # decides the outcome, whatever the handler then does
-    session: ClaimSession | None = None
+    session: "ClaimSession | None" = None
     released = False
     checked_at = 0.0
     public: "Claim[Any] | None" = None
@@ -61,8 +63,10 @@ class Ticket:
         self.hold.keeper.dropped = True
         self.hold.keeper.submit((self.hold, self.key, RELEASED))
 
-    def open_session(self) -> ClaimSession:
+    def open_session(self) -> "ClaimSession":
         if self.session is None:
+            from looper.outbox.session import ClaimSession
+
             ledger = self.hold.keeper.ledger
             self.session = ClaimSession(ledger, self.row)
             if ledger.spec.mapper is not None and self.row is not None:
@@ -134,7 +138,7 @@ class Claim(Generic[R]):
         return self._ticket.attempt
 
     @property
-    def session(self) -> Session:
+    def session(self) -> "Session":
         """A Session whose writes commit together with the delivered mark, or not at all."""
         if self._state != "running":
             raise LooperError("claim.session is only available inside `with claim`")

@@ -5,15 +5,17 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import URL, Connection, Engine, create_engine, make_url
 from sqlalchemy.exc import ArgumentError, UnboundExecutionError
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from looper.errors import ConfigError
 from looper.outbox.dialects import dialect_for
 from looper.outbox.spec import Spec
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 # In a URL's query: the engine has one connection, which belongs to someone else.
 BORROWED = "looper_borrowed"
@@ -43,7 +45,7 @@ def resolve(db: Any, spec: Spec[Any] | None = None) -> Engine | Connection:
         return db.engine(spec)
     if isinstance(db, str | URL):
         return _engine(db, os.getcwd())
-    if isinstance(db, Session):
+    if hasattr(db, "get_bind"):
         table = spec.table if spec and not isinstance(spec.table, str) else None
         try:
             mapper = spec.mapper if spec else None

@@ -6,7 +6,6 @@ from typing import Any
 
 from sqlalchemy import Column, Numeric, select, text
 from sqlalchemy.exc import DataError, DBAPIError
-from sqlalchemy.orm import Session, lazyload
 
 from looper.errors import ConfigError, LooperError
 from looper.outbox.dialects.base import Key
@@ -42,6 +41,8 @@ class Rows:
             self._query = select(table.declared)
             self._key_of = itemgetter(*(list(table.declared.c).index(key) for key in keys))
         else:
+            from sqlalchemy.orm import lazyload
+
             # An object loaded along with several rows could join only one claim's session.
             self._query = select(mapper).options(lazyload("*"))
             self._key_of = attrgetter(*(mapper.get_property_by_column(key).key for key in keys))
@@ -89,6 +90,8 @@ class Rows:
             return self._reader(tx.connection, self._sql.many(keys))
         if self._mapper is None:
             return tx.connection.execute(self._query, self._sql.many(keys)).all()
+        from sqlalchemy.orm import Session
+
         with Session(tx.connection, join_transaction_mode="rollback_only") as session:
             return session.scalars(self._query, self._sql.many(keys)).all()
 

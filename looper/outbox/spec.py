@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Engine, Row, Table, inspect
-from sqlalchemy.orm import Mapper, QueryableAttribute
 
 from looper import options
 from looper.backoff import Backoff, checked
@@ -15,12 +14,13 @@ from looper.options import Duration
 
 if TYPE_CHECKING:
     import typing_extensions
+    from sqlalchemy.orm import Mapper, QueryableAttribute
 
     R = typing_extensions.TypeVar("R", default=Row[Any])  # what a handler receives
 else:
     R = TypeVar("R")
 
-ColumnName = str | ColumnElement[Any] | QueryableAttribute[Any]
+ColumnName: TypeAlias = "str | ColumnElement[Any] | QueryableAttribute[Any]"
 # Given a Connection and a statement's parameters, returns objects whose `pk` is their key.
 Reader = Callable[[Connection, dict[str, Any]], Sequence[Any]]
 
@@ -54,8 +54,8 @@ class Spec(Generic[R]):
         self,
         table: type[R] | str | Table,
         *,
-        scheduled_at: ColumnName | None = "scheduled_at",
-        delivered_at: ColumnName | None = None,
+        scheduled_at: "ColumnName | None" = "scheduled_at",
+        delivered_at: "ColumnName | None" = None,
         delivered: Flag | None = None,
         where: str | ColumnElement[bool] | None = None,
         timezone: str | tzinfo = "UTC",
@@ -64,7 +64,7 @@ class Spec(Generic[R]):
         backoff: Backoff | None = None,
     ) -> None:
         mapper = inspect(table, raiseerr=False) if isinstance(table, type) else None
-        if not (isinstance(mapper, Mapper) or isinstance(table, Table) or _is_text(table)):
+        if not (mapper is not None or isinstance(table, Table) or _is_text(table)):
             what = table.__name__ if isinstance(table, type) else type(table).__name__
             if hasattr(table, "_default_manager"):
                 raise ConfigError(f"{what} is a Django model; pass looper.django.outbox({what})")

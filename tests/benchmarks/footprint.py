@@ -34,8 +34,11 @@ def cpu_seconds(pid):
     return total
 
 
-def idle(side, parked):
-    def contender(db):
+def idle(parked):
+    """Two contenders, for the worker and for the server, that share one measurement."""
+    shares = []
+
+    def measure(db):
         db.create()
         if parked:
             park(db, parked)
@@ -45,15 +48,16 @@ def idle(side, parked):
         )
         try:
             time.sleep(6)
-            pid = worker.pid if side == "worker" else db.server.process.pid
-            before = cpu_seconds(pid)
+            pids = [worker.pid, *([db.server.process.pid] if db.server else [])]
+            before = {pid: cpu_seconds(pid) for pid in pids}
             time.sleep(SECONDS)
-            return (cpu_seconds(pid) - before) / SECONDS * 100
+            shares[:] = [(cpu_seconds(pid) - before[pid]) / SECONDS * 100 for pid in pids]
+            return shares[0]
         finally:
             worker.terminate()
             worker.wait()
 
-    return contender
+    return {"worker": measure, "database": lambda db: shares[1]}
 
 
 def memory(program, rows=0, body=None):
@@ -87,7 +91,7 @@ for kind, driver in DRIVERS.items():
         kind,
         {
             "importing the dependencies": memory(
-                f"import sqlalchemy.orm, sqlalchemy.dialects.{dialect}, structlog, {driver}"
+                f"import sqlalchemy.dialects.{dialect}, structlog, {driver}"
             ),
             "10,000 rows": memory(drain, 10_000),
             "a million rows": memory(drain, 1_000_000),
@@ -104,9 +108,10 @@ for kind, driver in DRIVERS.items():
     GROUPS[f"idle (% of a core), {kind}"] = (
         kind,
         {
-            f"{side}, {parked:,} parked": idle(side, parked)
-            for side in ("worker", "database")[: 1 if kind == "sqlite" else 2]
+            f"{side}, {parked:,} parked": contender
             for parked in (0, 100_000)
+            for side, contender in idle(parked).items()
+            if (kind, side) != ("sqlite", "database")
         },
     )
 
