@@ -335,6 +335,10 @@ class Claimer:
         delay = ledger.run(look, **options) - (time.monotonic() - started)
         return max(0.0, min(delay, horizon, self.top.wanted_in()))
 
+    def note_write(self) -> None:
+        """For a watcher that sees every write: between writes, a second look finds nothing new."""
+        self.top.changed_at = self._survey.changed_at = time.monotonic()
+
     def tidy(self, **options: Any) -> None:
         """Sweep the ledger, if it is time to."""
         started = time.monotonic()

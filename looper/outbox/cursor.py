@@ -19,7 +19,8 @@ class Pace:
         self._cheap, self._longest = cheap, longest
         # The least of a few, so that one hiccup doesn't count.
         self._costs: deque[float] = deque([0.0], maxlen=samples)
-        self._last = -math.inf
+        self._began = self._last = -math.inf
+        self.changed_at = math.inf  # when the database was last written to, where that is known
         self._wanted = math.inf
 
     @property
@@ -29,10 +30,11 @@ class Pace:
     def left(self, floor: float = 0) -> float:
         """Seconds until the chore should run again, if it is to be `floor` apart at least."""
         excess = max(0.0, min(self._costs) - self._cheap)
+        gap = min(max(50 * excess, floor), self._longest)
+        if self.changed_at < self._began:
+            gap = 1000 * excess
         wanted = max(self._wanted, self._last + 4 * excess)
-        return (
-            min(wanted, self._last + min(max(50 * excess, floor), self._longest)) - time.monotonic()
-        )
+        return min(wanted, self._last + gap) - time.monotonic()
 
     def want(self, delay: float) -> None:
         """Ask for a run in `delay` seconds, at the price of up to a fifth of the time."""
@@ -46,7 +48,7 @@ class Pace:
         )
 
     def ran(self, started: float) -> None:
-        self._last = time.monotonic()
+        self._began, self._last = started, time.monotonic()
         cost = self._last - started
         if cost > 25 * self._cheap and self._costs[-1] > 25 * self._cheap:
             self._costs.clear()  # twice this slow is no hiccup

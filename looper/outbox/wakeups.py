@@ -3,18 +3,19 @@
 import contextlib
 import select
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
 
 from sqlalchemy import Connection
 
 from looper.outbox.dialects.base import raw
 from looper.outbox.janitor import hang_up
+from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import PrivateLink
 from looper.outbox.schema import short_name
 
-_SQLITE_POLL_SECONDS = 0.02
+_SQLITE_POLL_SECONDS = 0.03
 _RECHECK_SECONDS = 30
 
 
@@ -40,9 +41,9 @@ def notify_ddl(ledger: Ledger) -> str | None:
     ).replace("\\:", ":")
 
 
-def watch(ledger: Ledger, wake: Callable[[], None]) -> Callable[[], None]:
+def watch(keeper: Keeper, wake: Callable[[], None]) -> Callable[[], None]:
     """Call `wake` when rows may have arrived. Returns the function that ends the watch."""
-    over, link = threading.Event(), ledger.link
+    over, link = threading.Event(), keeper.ledger.link
     watcher = {"sqlite": _poll_version, "postgresql": _listen}.get(link.engine.name)
 
     def run() -> None:
@@ -52,7 +53,7 @@ def watch(ledger: Ledger, wake: Callable[[], None]) -> Callable[[], None]:
             with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
                 connection = link.connect()
                 stack.callback(hang_up, connection)
-                watcher(ledger, connection, wake, over)
+                watcher(keeper, connection, wake, over)
                 pause = _RECHECK_SECONDS
             over.wait(pause)
 
@@ -62,24 +63,26 @@ def watch(ledger: Ledger, wake: Callable[[], None]) -> Callable[[], None]:
 
 
 def _poll_version(
-    ledger: Ledger, connection: Connection, wake: Callable[[], None], over: threading.Event
+    keeper: Keeper, connection: Connection, wake: Callable[[], None], over: threading.Event
 ) -> None:
-    database, seen = raw(connection), None
+    ledger, database, seen = keeper.ledger, raw(connection), None
     pragma = (
         f"PRAGMA {ledger.sql.dialect.quote(ledger.sql.table.real.schema or 'main')}.data_version"
     )
-    while not over.wait(_SQLITE_POLL_SECONDS):
+    while not over.is_set():
+        time.sleep(_SQLITE_POLL_SECONDS)
         with contextlib.suppress(database.OperationalError):  # locked: look again next time
             version = database.execute(pragma).fetchall()
             if version != seen:
                 seen = version
+                keeper.claimer.note_write()
                 wake()
 
 
 def _listen(
-    ledger: Ledger, connection: Connection, wake: Callable[[], None], over: threading.Event
+    keeper: Keeper, connection: Connection, wake: Callable[[], None], over: threading.Event
 ) -> None:
-    database: Any = raw(connection)
+    ledger, database = keeper.ledger, raw(connection)
     database.autocommit = True
     cursor = database.cursor()
     cursor.execute(

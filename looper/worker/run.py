@@ -90,7 +90,7 @@ class Run:
         keeper.on_settled = control.wake
         keeper.on_failure = self._handler.on_failure
         if not self._drain:
-            stack.callback(wakeups.watch(ledger, control.wake))
+            stack.callback(wakeups.watch(keeper, control.wake))
         self._dispatcher = Dispatcher(keeper, self._slots, control, worker.rate)
         stack.callback(self._dispatcher.close)
         return 0
