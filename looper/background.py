@@ -57,6 +57,9 @@ class Background(Generic[L]):
 
     def __enter__(self) -> L:
         self.start()
+        return self._await_start()
+
+    def _await_start(self) -> L:
         assert self._thread
         for _ in range(_START_WAIT * 100):
             if self._control.started.wait(0.01) or not self._thread.is_alive():
@@ -77,7 +80,12 @@ class Background(Generic[L]):
         from looper.aio import EventLoop
 
         self._control.event_loop = EventLoop(asyncio.get_running_loop())
-        return await asyncio.to_thread(self.__enter__)
+        self.start()
+        try:
+            return await asyncio.to_thread(self._await_start)
+        except asyncio.CancelledError:
+            await asyncio.to_thread(self.join)
+            raise
 
     async def __aexit__(self, *_: object) -> None:
         import asyncio

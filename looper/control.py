@@ -23,6 +23,9 @@ class Control:
         self.stopping = False
         self.paused = False
         self.woken = False
+        self.failure: BaseException | None = None
+        self.before_pause: Callable[[], None] = lambda: None
+        self.working = threading.Lock()
         self.stop_timeout: float | None = None
         self.event_loop: EventLoop | None = None
         self._sleepers: set[SimpleQueue[None]] = set()
@@ -41,6 +44,11 @@ class Control:
     def stop(self) -> None:
         self.stopping = True
         self.ring()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop, and then raise `error` from the run: for a `sys.exit()` on another thread."""
+        self.failure = error
+        self.stop()
 
     def pause(self, paused: bool) -> None:
         self.paused = paused

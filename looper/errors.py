@@ -20,7 +20,7 @@ class Postpone(Exception):
 
     Args:
         when: Seconds or a `timedelta` from now, or a `datetime`. A naive one is read in the
-            outbox's time zone.
+            outbox's time zone. Unless it is counted, the wait is at least 0.1 s.
         count: Spend an attempt, so that a row which is always postponed is parked in the end.
     """
 

@@ -11,6 +11,7 @@ from typing import Any
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+(?=@)|(\b(?:password|passwd|pwd)=)[^\s&;]+", re.I)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*\1""")
+_ABOUT_A_VALUE = re.compile(r"IntegrityError|DataError|\b(value|entry|input)\b")
 _DATABASE_MODULES = ("sqlalchemy", "psycopg", "pymysql", "MySQLdb", "sqlite3", "django.db")
 _MESSAGE_LIMIT = 2000
 
@@ -49,9 +50,9 @@ def summary(error: BaseException) -> str:
     except Exception:
         message = "<unprintable>"
     if any(base.__module__.startswith(_DATABASE_MODULES) for base in kind.__mro__):
-        # Later lines hold the statement's values, and these two kinds quote the offending one.
+        # Later lines hold the statement's values, and the first may quote the offending one.
         message = message.partition("\n")[0]
-        if any(base.__name__ in ("IntegrityError", "DataError") for base in kind.__mro__):
+        if _ABOUT_A_VALUE.search(" ".join([message, *(base.__name__ for base in kind.__mro__)])):
             message = _QUOTED.sub("'...'", message)
     return clean(f"{kind.__name__}: {message}" if message else kind.__name__)
 
@@ -79,8 +80,8 @@ def _trace(error: BaseException, seen: set[int]) -> list[str]:
 
 def _emit(level: int, event: str, fields: dict[str, Any]) -> None:
     name = logging.getLevelName(level).lower()
-    # A full disk or a closed terminal must not stop the work.
-    with contextlib.suppress(OSError, ValueError):
+    # A full disk, a closed terminal or a faulty log processor must not stop the work.
+    with contextlib.suppress(Exception):
         # An application that never imported structlog has not configured it either.
         structlog = sys.modules.get("structlog")
         if structlog and structlog.is_configured():

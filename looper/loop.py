@@ -202,6 +202,8 @@ def lifecycle(
         stack.callback(call_hook, looper, "on_stop")
         stack.enter_context(_stopping_hook(looper, control))
         yield control
+        if control.failure:
+            raise control.failure
 
 
 @contextlib.contextmanager
@@ -242,7 +244,7 @@ def _stop_deadline(control: Control) -> contextlib.AbstractContextManager[None]:
 def _reset(control: Control) -> None:
     if control.event_loop:
         control.event_loop.close()
-    control.event_loop = control.stop_timeout = None
+    control.event_loop = control.stop_timeout = control.failure = None
     control.started.clear()
     control.active = control.stopping = False
 
@@ -250,6 +252,7 @@ def _reset(control: Control) -> None:
 def _await_turn(looper: Looper, control: Control) -> bool:
     """Sit out a pause. False once the loop should end."""
     if control.paused and not control.stopping:
+        control.before_pause()
         log.info("loop.paused", looper=type(looper).__name__)
         call_hook(looper, "on_pause")
         if control.wait(math.inf, lambda: not control.paused):

@@ -20,10 +20,9 @@ from looper.outbox.helper import take
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Link
+from looper.worker.handler import Handler
 from looper.worker.run import Counts
 from looper.worker.settings import bind_of, handler_of, is_async, outbox_of
-from looper.worker.slots import Handler, deliver_in_context
-from looper.worker.tasks import deliver_wrapped
 from looper.worker.worker import Worker
 
 
@@ -67,12 +66,12 @@ def _deliver(claim: Claim[Any], handler: Handler, keeper: Keeper, control: Contr
         with claim as row:
             try:
                 if is_async(handler.deliver):
-                    control.call(deliver_wrapped, handler, row)
+                    control.call(handler.call_async, row)
                 else:
-                    deliver_in_context(handler, control, row)
+                    handler.call(row, control)
             finally:
                 ticket = current.get()
-                error = (ticket and ticket.error) or sys.exception()
+                error = sys.exception() or (ticket and ticket.error)
     except Exception as raised:
         error = raised
     after = Counts.of(keeper)

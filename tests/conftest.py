@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import gc
 import os
@@ -76,6 +77,20 @@ def empty(kind, server_for, tmp_path):
 def db(empty):
     """A new database with the `mailings` and `effects` tables."""
     return empty.create()
+
+
+@pytest.fixture(params=["threads", "async"])
+def handler(request):
+    """Wraps a function as the kind of handler under test."""
+
+    def as_async(function):
+        async def deliver(row):
+            await asyncio.sleep(0)
+            return function(row)
+
+        return deliver
+
+    return as_async if request.param == "async" else lambda function: function
 
 
 class Process(subprocess.Popen):

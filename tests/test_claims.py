@@ -223,7 +223,7 @@ def test_a_claim_that_waited_is_read_again(db):
     eventually(lambda: db.entries() == [])
 
 
-def test_the_callers_transaction_is_neither_committed_nor_waited_for(db):
+def test_the_callers_transaction_is_neither_committed_nor_waited_for(db, logs):
     db.add()
     with Session(db.engine) as session:
         with next_for_delivery(session, "mailings")[0]:
@@ -232,7 +232,7 @@ def test_the_callers_transaction_is_neither_committed_nor_waited_for(db):
         assert session.in_transaction() and db.delivered() == []
         session.rollback()
     eventually(lambda: db.delivered() == [1])
-    assert db.effects() == []
+    assert db.effects() == logs("database.unavailable") == []
 
 
 @pytest.mark.only("sqlite")

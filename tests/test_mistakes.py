@@ -1,9 +1,10 @@
 """Mistakes fail at the start, with the remedy."""
 
+import enum
 import sys
 
 import pytest
-from sqlalchemy import Column, Integer, MetaData, Table, create_engine, make_url
+from sqlalchemy import Column, Enum, Integer, MetaData, Table, create_engine, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.orm import Session
 
@@ -115,6 +116,10 @@ def test_an_async_engine_is_refused_with_the_line_to_write():
         (lambda: Worker("x", deliver=id).run(), "no table"),
         (lambda: Worker(table="t", deliver=id).run(), "no db"),
         (lambda: type("W", (Worker,), {"lease": 5})("x", "t", deliver=id).run(), "lease=..."),
+        (
+            lambda: type("W", (Worker,), {"where": "x"})("x", Outbox("t"), deliver=id).run(),
+            "where=",
+        ),
         (lambda: Outbox(Mailing()), "not Mailing"),
         (lambda: Outbox(Table), "not Table"),
         (lambda: Outbox("t", lease=0), "lease"),
@@ -132,3 +137,19 @@ def test_an_async_engine_is_refused_with_the_line_to_write():
 def test_a_nonsense_option(mistake, words):
     with pytest.raises(ConfigError, match=words):
         mistake()
+
+
+def test_a_flag_passed_as_a_time_or_a_value_that_an_enum_lacks(empty):
+    state = Column("state", Enum(enum.Enum("State", {"NEW": "new", "DONE": "done"})))
+    sent = Column("sent", Integer, server_default="0")
+    table = Table("t", MetaData(), Column("id", Integer, primary_key=True), state, sent)
+    table.create(empty.engine)
+    refused(empty.engine, Outbox("t", scheduled_at=None, delivered_at="sent"), "Flag")
+    flag = Flag("state", pending="new", done="done")
+    refused(empty.engine, Outbox(table, scheduled_at=None, delivered=flag), "NEW, DONE")
+
+
+@pytest.mark.only("mariadb")
+def test_a_key_of_a_type_that_cannot_be_used(empty):
+    empty.execute("CREATE TABLE t (id BIT(8) PRIMARY KEY, scheduled_at DATE, delivered_at DATE)")
+    refused(empty.engine, "t", "the key 'id'")

@@ -1,13 +1,14 @@
 """Databases that go away, and processes that die."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from looper import Outbox, Worker, current_claim, next_for_delivery
 from looper.worker.run import Counts
 from tests.relay import Relay
-from tests.support import effects, eventually
+from tests.support import deliver_all, effects, eventually
 
 servers = pytest.mark.only("postgresql", "mariadb")
 
@@ -210,3 +211,40 @@ def test_a_forked_child_neither_gives_back_nor_disturbs_its_parents_claims(db, s
     db.add(2)
     assert "Error" not in spawn(script, db.url).ends()
     assert db.delivered() == [1, 2]
+
+
+@pytest.mark.only("sqlite")
+def test_a_child_of_multiprocessing_waits_for_its_mark_to_land(db, spawn):
+    script = """
+        import multiprocessing, sqlite3, sys, time
+        from looper import next_for_delivery
+
+        def job():
+            with next_for_delivery(sys.argv[1], "mailings")[0]:
+                started.set()
+                locked.wait()
+            returned.set()
+
+        context = multiprocessing.get_context("fork")
+        started, locked, returned = (context.Event() for _ in range(3))
+        (child := context.Process(target=job)).start()
+        started.wait()
+        (application := sqlite3.connect(sys.argv[2])).execute("BEGIN IMMEDIATE")
+        locked.set()
+        returned.wait()
+        time.sleep(0.2)
+        application.commit()
+        child.join()
+    """
+    db.add()
+    spawn(script, db.url, db.name).ends()
+    assert db.delivered() == [1]
+
+
+@pytest.mark.only("postgresql")
+def test_many_threads_share_a_few_connections(db):
+    db.add(300)
+    with ThreadPoolExecutor(40) as pool:
+        shares = list(pool.map(lambda _: deliver_all(db, "mailings", limit=1), range(40)))
+    assert sorted(key for share in shares for key in share) == list(range(1, 301))
+    assert len(db.execute(f"SELECT 1 FROM pg_stat_activity WHERE datname = '{db.name}'")) <= 6

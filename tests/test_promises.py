@@ -17,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    Uuid,
     create_engine,
     event,
     text,
@@ -399,3 +400,44 @@ def test_a_locked_database_is_not_charged_to_the_row(db):
         claim.session.execute(effects.insert().values(mailing_id=1))
     assert eventually(lambda: next_for_delivery(engine, "mailings"))[0].attempt == 1
     engine.dispose()
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_a_trigger_with_an_error_code_of_its_own_parks_that_row_alone(db):
+    db.add(4)
+    if db.mysql:
+        action = "IF NEW.id = 2 THEN SIGNAL SQLSTATE '45000' SET MYSQL_ERRNO = 30001; END IF"
+    else:
+        db.execute(
+            "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN IF NEW.id = 2 "
+            "THEN RAISE insufficient_privilege; END IF; RETURN NEW; END $$"
+        )
+        action = "EXECUTE FUNCTION refuse()"
+    db.execute(f"CREATE TRIGGER refuse BEFORE UPDATE ON mailings FOR EACH ROW {action}")
+    assert Worker(db.engine, "mailings", deliver=id, concurrency=4).drain() == Counts(3, parked=1)
+
+
+@pytest.mark.only("sqlite")
+def test_a_key_that_cannot_be_decoded_fails_alone(empty):
+    table = Table("t", MetaData(), Column("id", Uuid, primary_key=True), Column("sent", Integer))
+    table.create(empty.engine)
+    empty.execute(f"INSERT INTO t VALUES ('test-1', 0), ('{'a' * 32}', 0)")
+    outbox = Outbox(table, scheduled_at=None, delivered=Flag("sent"))
+    assert Worker(empty.engine, outbox, deliver=id, concurrency=2).drain() == Counts(1, 1)
+    assert outbox.failed(empty.engine)[0].key == "test-1"
+
+
+@pytest.mark.parametrize("noted_by", ["the handler", "the caller, afterwards"])
+def test_noting_each_failure_in_the_row_does_not_cancel_the_backoff(db, noted_by):
+    db.add()
+    runs = 0
+    while runs < 10 and (claims := next_for_delivery(db.engine, "mailings")):
+        runs += 1
+        with claims[0]:
+            if noted_by == "the handler":
+                db.edit(1, scheduled_at=utc(-1))
+            claims[0].fail("no")
+        if noted_by != "the handler":
+            db.edit(1, body=f"failure {runs}")
+    assert runs == (1 if noted_by == "the handler" else 2)
+    assert Outbox("mailings").status(db.engine).retrying == 1

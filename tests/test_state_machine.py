@@ -147,6 +147,7 @@ def machine_for(db):
                 parked = how == "give up" or (how == "fail" and attempt >= 3)
                 row.attempts -= how == "postpone"
                 row.until, row.deaths = NEVER if parked else now + 7, 0
+                row.seen = row.at or -1
 
         @rule(pick=picks, offset=st.sampled_from([None, 0, 15]))
         def reschedule(self, pick, offset):

@@ -458,3 +458,77 @@ def pgbouncer(db):
     yield port
     process.kill()
     process.wait()
+
+
+MORE_KEYS = {
+    "postgresql": {
+        "mood": ["'sad'", "'glad'"],
+        "number": ["1", "2"],
+        "char(8)": ["'a'", "'b'"],
+        "timestamptz(3)": ["now()", "now() + '1 s'"],
+    },
+    "mariadb": {
+        "bigint unsigned": ["1", "18446744073709551615"],
+        "enum('b', 'a')": ["'a'", "'b'"],
+        "char(5) charset latin1": ["'é'", "'B '"],
+        "timestamp(3)": ["now()", "now() + interval 1 second"],
+    },
+    "sqlite": {"UUID": ["'a-1'", "'b-2'"], "DATETIME": ["'2020-01-01T00:00Z'", "'2020-01-02'"]},
+}
+
+
+def test_keys_of_each_databases_own_types(empty):
+    if empty.kind == "postgresql":
+        empty.execute("CREATE TYPE mood AS ENUM ('sad', 'glad'); CREATE DOMAIN number AS int")
+    for n, (key_type, values) in enumerate(empty.pick(**MORE_KEYS).items()):
+        empty.execute(f"CREATE TABLE t{n} (id {key_type} PRIMARY KEY, sent INT)")
+        empty.execute(f"INSERT INTO t{n} (id) VALUES ({'), ('.join(values)})")
+        options = {"scheduled_at": None, "delivered": Flag("sent")}
+        found = keys(next_for_delivery(empty.engine, Outbox(f"t{n}", **options), limit=9))
+        eventually(lambda n=n: not empty.execute(f"SELECT 1 FROM looper_t{n}_sent"))
+        assert len(found) == 2
+        exercise(empty, f"t{n}", found, **options)
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("base", ["timestamptz", "timestamp"])
+def test_a_time_column_whose_type_is_a_domain(empty, base):
+    empty.execute(f"CREATE DOMAIN moment AS {base}")
+    empty.execute("CREATE TABLE t (id int PRIMARY KEY, scheduled_at moment, delivered_at moment)")
+    empty.execute(f"INSERT INTO t VALUES (1, '{utc(-60)}Z'), (2, '{utc(60)}Z')")
+    exercise(empty, "t", [1])
+
+
+@pytest.mark.only("postgresql")
+def test_a_generated_uuid_beside_the_time_is_the_whole_key(empty):
+    empty.execute(
+        "CREATE TABLE t (id uuid DEFAULT gen_random_uuid(), scheduled_at timestamptz DEFAULT now(),"
+        " delivered_at timestamptz, PRIMARY KEY (id, scheduled_at))"
+    )
+    empty.execute("INSERT INTO t DEFAULT VALUES")
+    with next_for_delivery(empty.engine, "t")[0]:
+        empty.execute("UPDATE t SET scheduled_at = now()")
+        assert not next_for_delivery(empty.engine, "t")
+
+
+@pytest.mark.parametrize("mark_on", ["parent", "child"])
+def test_joined_inheritance(empty, mark_on):
+    class Model(DeclarativeBase):
+        pass
+
+    class Parent(Model):
+        __tablename__ = "parents"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        if mark_on == "parent":
+            delivered_at = mapped_column(Time)
+
+    class Child(Parent):
+        __tablename__ = "children"
+        id = mapped_column(ForeignKey("parents.id"), primary_key=True)
+        if mark_on == "child":
+            delivered_at = mapped_column(Time)
+
+    Model.metadata.create_all(empty.engine)
+    empty.execute("INSERT INTO parents (id) VALUES (1), (2), (3)")
+    empty.execute("INSERT INTO children (id) VALUES (2), (3)")
+    exercise(empty, Child, [2, 3], scheduled_at=None)

@@ -17,20 +17,6 @@ from looper.worker.run import Counts
 from tests.support import Mailing, effects, eventually, mailings, utc
 
 
-@pytest.fixture(params=["threads", "async"])
-def handler(request):
-    """Wraps a function as the kind of handler under test."""
-
-    def as_async(function):
-        async def deliver(row):
-            await asyncio.sleep(0)
-            return function(row)
-
-        return deliver
-
-    return as_async if request.param == "async" else lambda function: function
-
-
 def test_drain_delivers_every_due_row_once_in_order(db, handler):
     db.add(3000)
     db.add(at=utc(3600))

@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from looper import log
 from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
 from looper.outbox import unawaited
 from looper.outbox.claiming import Batch
@@ -67,33 +66,41 @@ class Ticket:
         if self.session is None:
             from looper.outbox.session import ClaimSession
 
-            ledger = self.hold.keeper.ledger
-            self.session = ClaimSession(ledger, self.row)
-            if ledger.spec.mapper is not None and self.row is not None:
-                self.session.add(self.row)
+            self.session = ClaimSession(self.hold.keeper.ledger, self.key, self.row)
         return self.session
+
+    @property
+    def plain(self) -> bool:
+        """Whether a handler that returned left nothing to do but mark the row."""
+        return self.error is None and self.session is None and not (self.released or self._edited)
+
+    @property
+    def _edited(self) -> bool:
+        return self.hold.orm and self.row._sa_instance_state.modified
 
     def decide(self, error: BaseException | None) -> Outcome:
         """Turn the way the handler ended into an outcome, and log a failure."""
-        keeper = self.hold.keeper
-        spec = keeper.ledger.spec
-        self.error = error = self.error or error
+        # An exception can leave a coroutine unawaited, and is then the real cause.
+        if error is None or not isinstance(self.error, unawaited.Unawaited | None):
+            error = self.error
+        while isinstance(error, BaseExceptionGroup) and not error.split((Postpone, GiveUp))[1]:
+            error = error.exceptions[0]  # raised inside a TaskGroup
+        self.error = error
         if error is None and not self.released:
-            if spec.mapper is not None and self.row._sa_instance_state.modified:
-                self.open_session()
-            if self.session is not None and self.session.has_work:
-                return replace(DELIVERED, attempts=self.attempt, session=self.session)
+            try:
+                if self._edited:
+                    self.open_session()
+                if self.session is not None and self.session.has_work:
+                    return replace(DELIVERED, attempts=self.attempt, session=self.session)
+            except Exception as refusal:
+                self.error = error = refusal
         if self.session is not None:
-            if error is not None and self.session.is_outage(error):
-                key = keeper.ledger.rows.public_key(self.key)
-                log.warning(
-                    "row.interrupted", table=keeper.ledger.label, key=key, error=log.summary(error)
-                )
-                error = Postpone(1)
-            self.session.finish(commit=False)
+            error = None if error is None else self.session.excuse(error)
+            self.session.abandon()
         if error is None:
             return RELEASED if self.released else DELIVERED
-        outcome = outcome_of(error, self.attempt, spec_for(spec, self.row))
+        keeper = self.hold.keeper
+        outcome = outcome_of(error, self.attempt, spec_for(keeper.ledger.spec, self.row))
         keeper.report(self.key, outcome)
         return outcome
 
@@ -221,8 +228,7 @@ def current_claim() -> Claim[Any]:
 
 
 @unawaited.watch
-def _park_for_unawaited(name: str) -> None:
+def _blame_the_current_row(error: unawaited.Unawaited) -> None:
     ticket = current.get()
     if ticket is not None and ticket.error is None:
-        # Parked, not retried: each retry would repeat whatever else the handler did.
-        ticket.error = GiveUp(f"coroutine {name}() was never awaited; add the missing await")
+        ticket.error = error

@@ -11,7 +11,7 @@ from typing import Any
 
 from looper import log
 from looper.errors import GiveUp
-from looper.outbox import instants
+from looper.outbox import identity, instants
 from looper.outbox.cursor import Cursor, Pace
 from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Entry, Ledger
@@ -210,7 +210,10 @@ class Claimer:
             entry = entries.get(key)
             if entry is None or (entry.token is None and _starts_afresh(entry)):
                 fresh.append(key)
-            elif entry.token is None and entry.expired:
+                continue
+            if entry.token is None and entry.digest != entry.digest_now:
+                ledger.note_edit(tx, key)
+            if entry.token is None and entry.expired:
                 if entry.deaths >= SUSPECT:
                     most = spec_for(ledger.spec, ledger.rows.load(tx, [key])[0]).max_attempts
                     if entry.deaths > SUSPECT and entry.attempts >= most:
@@ -224,6 +227,9 @@ class Claimer:
         if fresh:
             tx.count(sql.forget, sql.many(fresh))
             tx.count(sql.insert, sql.many(fresh, **lease, **ledger.window(tx), unreadable=1))
+            for key in fresh:
+                if (old := entries.get(key)) and not old.moved:
+                    tx.count(sql.count_replacement, sql.one(key) | {"replaced": old.replaced + 1})
         if waiting:
             tx.count(sql.retake, sql.many(waiting, **lease))
         if fresh or waiting:
@@ -350,4 +356,8 @@ class Claimer:
 
 
 def _starts_afresh(entry: Entry) -> bool:
-    return entry.moved or entry.digest != entry.digest_now
+    # Ever less readily, or code that notes each failure in the row would have it run for ever.
+    return entry.moved or (
+        entry.replaced < identity.MOST_REPLACEMENTS
+        and identity.replaced(entry.digest, entry.digest_now, suspicious=not entry.replaced)
+    )

@@ -19,10 +19,11 @@ _CREATED = re.compile(r"(date_?)?(creat|insert)(ed|ion)?(_?(at|on|date|time))?",
 _REFERENCE = re.compile(r"(?i:_id)$|Id$")
 # What handlers and applications write to a row while it is being delivered.
 _BOOKKEEPING = re.compile(
-    "status|state|err|fail|attempt|tries|result|response|lock|worker|claim|progress|last|log$"
-    "|updat|modif|meta|(_at|_on|time|date)$|(?-i:At$)",
-    re.I,
+    "status|state|err(ors?)?|fail(ed|ures?)?|reason|notes?|attempts?|(re)?tries|result|response"
+    "|lock(ed)?|worker|claim(ed)?|progress|log|updated|modified|meta(data)?|at|on|time|date"
 )
+# A row that has been taken for a new one this often is being edited by its own delivery.
+MOST_REPLACEMENTS = 3
 
 
 def creation_time(columns: Iterable[Column[Any]]) -> Column[Any] | None:
@@ -35,7 +36,10 @@ def content(columns: Iterable[Column[Any]]) -> list[Column[Any]]:
 
 
 def _is_content(column: Column[Any]) -> bool:
-    if _BOOKKEEPING.search(column.name) or _CREATED.fullmatch(column.name) or column.computed:
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", column.name)
+    if any(_BOOKKEEPING.fullmatch(word.lower()) for word in words):
+        return False
+    if _CREATED.fullmatch(column.name) or column.computed:
         return False
     if isinstance(column.type, Integer | Numeric | Float):
         return bool(column.foreign_keys or _REFERENCE.search(column.name))
@@ -43,13 +47,13 @@ def _is_content(column: Column[Any]) -> bool:
 
 
 def replaced(then: str, now: str, *, suspicious: bool) -> bool:
-    """Whether two digests, taken around a delivery, are of different rows.
+    """Whether two digests are of different rows.
 
     Filling in or emptying a column is an edit. So is changing only some of the content, unless
     there is other cause to be `suspicious`.
     """
-    _stage, created, *columns = zip(then.split(","), now.split(","), strict=True)
-    if "0" not in created and created[0] != created[1]:
+    stage, created, *columns = zip(then.split(","), now.split(","), strict=True)
+    if stage[0] != stage[1] or ("0" not in created and created[0] != created[1]):
         return True
     changes = [old != new for old, new in columns if "0" not in (old, new)]
     return any(changes) and (suspicious or all(changes))

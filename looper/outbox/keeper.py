@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -34,6 +35,7 @@ class Hold:
     keeper: "Keeper"
     token: int
     keys: set[Key]
+    orm: bool
     claimed_at: float = field(default_factory=time.monotonic)
     renewed_at: float = field(default_factory=time.monotonic)
     entered: set[Key] = field(default_factory=set)  # by `with claim`
@@ -63,7 +65,7 @@ class Keeper:
         ledger.held = self._held
 
     def hold(self, batch: Batch) -> Hold:
-        hold = Hold(self, batch.token, set(batch.keys))
+        hold = Hold(self, batch.token, set(batch.keys), self.ledger.spec.mapper is not None)
         if hold.keys:
             with self._lock:
                 self._holds[hold.token] = hold
@@ -71,6 +73,7 @@ class Keeper:
                 if not (self._threads or self.ledger.link.shared):
                     self._threads = True
                     _active.add(self)
+                    _close_with_multiprocessing(self.pid)
                     threading.Thread(target=self._run, name="looper-settle", daemon=True).start()
         return hold
 
@@ -207,7 +210,7 @@ class Keeper:
         for key, outcome in unusual.items():
             if outcome.session is not None:
                 del plain[key]
-                outcome.session.settle(hold.token, key, outcome, report)
+                outcome.session.settle(hold.token, outcome, report)
         try:
             if plain:
                 settle(self.ledger, hold.token, plain, report, **options)
@@ -275,6 +278,7 @@ class Keeper:
                 if due:
                     ledger.run(
                         functools.partial(ledger.renew, keys),
+                        urgent=True,
                         wait=ledger.grace,
                         overdue=lambda seconds: seconds > max(ledger.grace / 2, 1),
                     )
@@ -285,6 +289,13 @@ class Keeper:
                 for hold in due:
                     hold.renewed_at = started
         self.outage.passed("renew")
+
+
+@functools.cache
+def _close_with_multiprocessing(_pid: int) -> None:
+    """A child of multiprocessing ends without running `atexit`."""
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        multiprocessing.Finalize(None, _close_all, exitpriority=0)
 
 
 @atexit.register

@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     attempts: int
     flagged: bool
     deaths: int
-    replaced: bool
+    replaced: int
     digest: str
     digest_now: str
     moved: bool
@@ -83,7 +83,7 @@ class Ledger:
             self._create()
         self._mark_like = link.run(lambda tx: mark_spelling(tx, sql))
         with contextlib.suppress(Busy):  # not worth waiting for SQLite's write lock
-            link.run(self._rehearse, wait=0)
+            link.run(self.rehearse, wait=0)
         if not (link.shared or table.indexed() or table.index_ddl() in _advised):
             _advised.add(table.index_ddl())
             log.warning("table.unindexed", table=self.label, run=table.index_ddl())
@@ -125,7 +125,7 @@ class Ledger:
                 ) from None
         self.exists = True
 
-    def _rehearse(self, tx: Tx) -> None:
+    def rehearse(self, tx: Tx) -> None:
         """Run the writes on no rows, so that a missing right shows before any handler runs."""
         sql = self.sql
         params = sql.many([], **self.lease(0), **self.window(tx), **self.mark(tx), unreadable=0)
@@ -211,23 +211,18 @@ class Ledger:
             found = tx.rows(query, sql.many([key], **self.window(tx, self.now(tx, within=0))))
             if not found or found[0][0] != token:
                 return None
-            if found[0][1] and not self._note_edit(tx, token, key):
-                return None
+            if found[0][1]:
+                entry = self.entries(tx, [key]).get(key) if self.lock(tx, [key]) else None
+                if entry is None or entry.token != token:
+                    return None
+                self.note_edit(tx, key)  # or the version about to run would pass for a new row
             return self.rows.load(tx, [key])[0]
 
         return self.run(read)
 
-    def _note_edit(self, tx: Tx, token: int, key: Key) -> bool:
-        """Bring the entry up to date, or the version about to run would pass for a new row."""
-        sql = self.sql
-        if not self.lock(tx, [key]):
-            return False
-        row = f"FROM {sql.table.name} WHERE {sql.among}"
-        update = (
-            f"UPDATE {sql.ledger} SET seen = (SELECT {sql.seen} {row}), "
-            f"digest = (SELECT {sql.digest} {row}) WHERE {sql.one_entry} AND token = :token"
-        )
-        return bool(tx.count(update, sql.many([key], **sql.one(key), token=token)))
+    def note_edit(self, tx: Tx, key: Key) -> None:
+        """Bring the entry of a locked row up to date with it."""
+        tx.count(self.sql.note_edit, self.sql.many([key], **self.sql.one(key)))
 
     def sweep(self, tx: Tx) -> bool:
         """Delete entries whose rows the application has deleted or marked. True if any were."""

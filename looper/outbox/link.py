@@ -24,6 +24,8 @@ from looper.outbox.spec import Spec
 
 T = TypeVar("T")
 
+_CONNECTIONS = 4
+
 
 @functools.lru_cache(maxsize=512)
 def _compile(sql: str, dialect: Any) -> tuple[str, list[str], bool]:
@@ -138,6 +140,12 @@ class Link:
             self.connection.exec_driver_sql(f"ROLLBACK TO SAVEPOINT {name}")
         self.connection.exec_driver_sql(f"RELEASE SAVEPOINT {name}")
 
+    @contextlib.contextmanager
+    def application_transaction(self) -> Iterator[Connection]:
+        """A transaction for `claim.session`, which commits unless the block raises."""
+        with self.atomic():
+            yield self.connection
+
     def watching(self, connection: Connection) -> contextlib.AbstractContextManager[None]:
         """Cut one of the application's connections if its server goes silent during the block."""
         return contextlib.nullcontext()
@@ -160,6 +168,7 @@ class PrivateLink(Link):
         self.patience = max(lease, 5)
         self._overdue: Callable[[float], bool] | None = None
         self._idle: list[Line] = []
+        self._room = threading.BoundedSemaphore(_CONNECTIONS)
         self._longer: dict[str, float] = {}  # patience, for jobs that have run out of it
         # SQLite makes a second writer sleep and poll; within a process, take turns instead.
         self._turn = threading.Lock() if isinstance(self.dialect, SQLite) else None
@@ -169,13 +178,14 @@ class PrivateLink(Link):
         work: Callable[[Tx], T],
         *,
         wait: float = 5,
+        urgent: bool = False,
         overdue: Callable[[float], bool] | None = None,
         **_: Any,
     ) -> T:
         """Call `work` in a transaction, again for up to `wait` seconds while it meets locks.
 
         A server that stays silent until `overdue(seconds)`, or past the link's patience, is
-        hung up on.
+        hung up on. Only an `urgent` transaction may open more than the usual few connections.
         """
         started, overdue = time.monotonic(), overdue or self._overdue
         job = getattr(work, "__qualname__", "")
@@ -186,11 +196,11 @@ class PrivateLink(Link):
 
         while True:
             reused = None
-            with contextlib.suppress(IndexError):
-                reused = self._idle.pop()
-            line = reused or self._open(late)
             try:
-                result = self._transact(line, work, late)
+                with contextlib.nullcontext() if urgent else self._room:
+                    with contextlib.suppress(IndexError):
+                        reused = self._idle.pop()
+                    result = self._transact(reused or self._open(late), work, late)
             except DBAPIError as error:
                 seconds = time.monotonic() - started
                 if error.connection_invalidated:
@@ -218,6 +228,17 @@ class PrivateLink(Link):
             yield
         finally:
             self._overdue = None
+
+    @contextlib.contextmanager
+    def application_transaction(self) -> Iterator[Connection]:
+        with self.engine.connect() as connection:
+            # Under a stricter level the renewals would clash with the mark, and under
+            # autocommit there would be no transaction to share.
+            connection.execution_options(isolation_level=self.dialect.isolation)
+            self.dialect.adopt(connection)
+            with connection.begin():
+                self.dialect.begin_for_application(connection)
+                yield connection
 
     @contextlib.contextmanager
     def watching(self, connection: Connection) -> Iterator[None]:

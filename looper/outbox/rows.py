@@ -9,6 +9,7 @@ from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.errors import ConfigError, LooperError
 from looper.outbox.dialects.base import Key
+from looper.outbox.dialects.sqlite import AnyTime
 from looper.outbox.link import Tx
 from looper.outbox.statements import Statements
 
@@ -34,6 +35,11 @@ class Rows:
         self._decoders = [
             None if isinstance(t, Numeric) else t.result_processor(dialect, None) for t in types
         ]
+        # A time that SQLite holds as text can be spelt in many ways, so the spelling is the key.
+        self._public = [
+            None if isinstance(key.type, AnyTime) else decode
+            for key, decode in zip(keys, self._decoders, strict=True)
+        ]
         self._encoders = [t.bind_processor(dialect) for t in types]
         self.key_types = [key.type for key in keys]
         self._key_of: Callable[[Any], Any]
@@ -57,8 +63,11 @@ class Rows:
         )
 
     def public_key(self, key: Key) -> Any:
-        """A key as the user's types give it."""
-        return _convert(self._decoders, key)
+        """A key as the user's types give it or, if they can't, as it is stored."""
+        try:
+            return _convert(self._public, key)
+        except Exception:
+            return key
 
     def stored_key(self, key: Any) -> Key:
         return _convert(self._encoders, key)
@@ -70,7 +79,9 @@ class Rows:
             if len(keys) == 1:
                 return [rows[0]]
             by_key = dict(zip(map(self._key_of, rows), rows, strict=True))
-            wanted = map(self.public_key, keys) if any(self._decoders) else keys
+            wanted = (
+                (_convert(self._decoders, key) for key in keys) if any(self._decoders) else keys
+            )
             return [by_key[key] for key in wanted]
         except Exception as error:
             if isinstance(error, DBAPIError) and not (

@@ -55,7 +55,7 @@ def ledger_table(
         Column("flagged", SmallInteger, nullable=False),
         # Holders in a row that died with it.
         Column("deaths", Integer, nullable=False),
-        # 1 once the row under this key has been taken for a new one.
+        # How often the row under this key has been taken for a new one.
         Column("replaced", SmallInteger, nullable=False),
         # The row's `scheduled_at` when it was claimed. BLOB has SQLite keep any type as it is.
         Column("seen", Double().with_variant(LargeBinary(), "sqlite"), nullable=False),

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import ORMExecuteState, Session
+from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, object_session
 
 from looper import log
 from looper.errors import Postpone
@@ -17,53 +17,71 @@ from looper.outbox.settling import Report, write
 
 
 class ClaimSession(Session):
-    """A Session inside a transaction that Looper ends, so its own `commit()` only flushes."""
+    """A Session inside a transaction that Looper ends. Its own transactions are savepoints."""
 
-    def __init__(self, ledger: Ledger, row: Any) -> None:
-        self._ledger, self._spec = ledger, spec_for(ledger.spec, row)
+    def __init__(self, ledger: Ledger, key: Key, row: Any) -> None:
+        super().__init__(expire_on_commit=False, join_transaction_mode="create_savepoint")
+        self._ledger, self._key, self._row = ledger, key, row
         self._held: Connection | None = None
-        self._savepoint: Any = None
+        self._stack = contextlib.ExitStack()  # commits the outer transaction, or rolls it back
+        self._connect_error: Exception | None = None
         self.used = False  # for more than loading the row's own attributes
-        mode: Any = "create_savepoint" if ledger.link.shared else "rollback_only"
-        super().__init__(expire_on_commit=False, join_transaction_mode=mode)
+        # A row that the handler has put in a session of its own is that session's to save.
+        if ledger.spec.mapper is not None and row is not None and object_session(row) is None:
+            self.add(row)
 
     def get_bind(self, *_: Any, **__: Any) -> Connection:
-        link = self._ledger.link
-        if self._held is None and link.shared:
-            self._held, self._savepoint = link.connection, link.atomic()
-            link.dialect.before_writing(self._held)
-        elif self._held is None:
-            # Under a stricter level the renewals would clash with the mark, and under
-            # autocommit there would be no transaction to share.
-            self._held = link.engine.connect()
-            self._held.execution_options(isolation_level=link.dialect.isolation)
-            link.dialect.adopt(self._held)
-        if not self._held.in_transaction():
-            self._held.begin()
+        if self._held is None:
+            try:
+                self._held = self._stack.enter_context(self._ledger.link.application_transaction())
+            except Exception as error:
+                self._connect_error = error
+                raise
         return self._held
+
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        if not nested:
+            self.commit()  # attaching the row has begun one already
+        return super().begin(nested)
+
+    def close(self) -> None:
+        """Left to Looper: closing would drop writes that the handler expects to be kept."""
+
+    def __exit__(self, kind: object, *_: object, **__: object) -> None:
+        if kind is not None:
+            self.rollback()
 
     @property
     def has_work(self) -> bool:
         return self.used or bool(self.dirty or self.new or self.deleted)
 
-    def is_outage(self, error: BaseException) -> bool:
-        """Whether `error` is the database being locked or away: no fault of the row's."""
-        if not isinstance(error, DBAPIError):
-            return isinstance(error, Busy)
-        return (
-            error.connection_invalidated
-            or self._ledger.link.dialect.trouble(error) is Trouble.BUSY
-            or (self._held is None and error.statement is None)
+    def excuse(self, error: BaseException) -> BaseException:
+        """Turn this session's database being locked or away into a retry that costs no attempt."""
+        ledger, held = self._ledger, self._held
+        lost = held is not None and (
+            held.invalidated or getattr(error, "connection_invalidated", False)
         )
+        if not (
+            lost or error is self._connect_error or (held is not None and self._is_busy(error))
+        ):
+            return error
+        key = ledger.rows.public_key(self._key)
+        log.warning("row.interrupted", table=ledger.label, key=key, error=log.summary(error))
+        return Postpone(1)
 
-    def settle(self, token: int, key: Key, outcome: Outcome, report: Report) -> None:
+    def _is_busy(self, error: BaseException) -> bool:
+        trouble = (
+            self._ledger.link.dialect.trouble(error) if isinstance(error, DBAPIError) else None
+        )
+        return trouble is Trouble.BUSY or isinstance(error, Busy)
+
+    def settle(self, token: int, outcome: Outcome, report: Report) -> None:
         """Commit the session's work with the outcome. If the row is locked, stay open."""
-        ledger = self._ledger
+        ledger, key = self._ledger, self._key
         try:
             tx = Tx(ledger.link, self.get_bind())
             with ledger.link.watching(tx.connection):
-                # Before the flush, which would wait for the lock.
-                if not ledger.lock(tx, [key]) and self._is_held(tx, token, key):
+                if not self._lock_row(tx, token):
                     report.busy.add(key)
                     return
                 self.commit()
@@ -71,51 +89,49 @@ class ClaimSession(Session):
                 if busy:
                     raise Busy("another transaction has locked the row")
                 report.lost |= lost
-                self.finish(commit=key not in report.lost)
+                if not lost:
+                    super().close()
+                    self._stack.close()
         except Exception as error:
-            outage = self.is_outage(error)
-            if outage and self._still_whole(error):
-                report.busy.add(key)
-                return
             # The writes went with the transaction, and only the handler can make them again.
             # If the commit landed after all, the entry is gone and this changes nothing.
-            self.finish(commit=False)
-            report.doubtful = outage
+            cause = self.excuse(error)
             report.instead[key] = outcome_of(
-                Postpone(1) if outage else error, outcome.attempts, self._spec
+                cause, outcome.attempts, spec_for(ledger.spec, self._row)
             )
-            if outage:
-                public = ledger.rows.public_key(key)
-                log.warning(
-                    "row.interrupted", table=ledger.label, key=public, error=log.summary(error)
-                )
-            else:
+            if cause is error:
                 report.errors[key] = error
+            else:
+                report.doubtful = True
+        self.abandon()
 
-    def _is_held(self, tx: Tx, token: int, key: Key) -> bool:
-        entry = self._ledger.entries(tx, [key]).get(key)
-        return entry is not None and entry.token == token and entry.row_exists
+    def _lock_row(self, tx: Tx, token: int) -> bool:
+        """Before the flush, which would wait for the lock. False if someone else has it."""
+        ledger, key = self._ledger, self._key
+        try:
+            tx.write()
+        except DBAPIError as error:
+            if self._is_busy(error):
+                return False  # SQLite refused to begin, so nothing has been lost yet
+            raise
+        if ledger.lock(tx, [key]):
+            return True
+        entry = ledger.entries(tx, [key]).get(key)
+        if entry is not None and entry.token == token and entry.row_exists:
+            return False
+        if ledger.spec.mapper is not None and self._row in self:
+            self.expunge(self._row)  # it is gone, or no longer ours: edits to it have no home
+        return True
 
-    def _still_whole(self, error: Exception) -> bool:
-        # SQLite refused to begin writing, so there is nothing yet that could have been lost.
-        return getattr(error, "statement", None) == "BEGIN IMMEDIATE"
-
-    def finish(self, *, commit: bool) -> None:
-        held, self._held = self._held, None
-        with contextlib.ExitStack() as stack:
-            if not commit:
-                stack.enter_context(contextlib.suppress(DBAPIError, _RollBack))
-            if held is not None:
-                stack.push(self._savepoint or held)
-            self.close()
-            if not commit:
-                raise _RollBack
-            if held is not None and not self._savepoint:
-                held.commit()
+    def abandon(self) -> None:
+        """Roll back whatever is not committed, and give the connection back."""
+        with contextlib.suppress(Exception), self._stack:
+            super().close()
+            raise _RollBack
 
 
 class _RollBack(Exception):
-    """Unwinds the session's transaction."""
+    """Unwinds the outer transaction."""
 
 
 @event.listens_for(ClaimSession, "do_orm_execute")

@@ -1,6 +1,5 @@
 """Write outcomes. Only the holder of a row's token can, and it never waits for a locked row."""
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +13,8 @@ from looper.outbox.ledger import Entry, Ledger
 from looper.outbox.link import Busy, Tx
 from looper.outbox.outcomes import DELIVERED, Kind, Outcome
 from looper.outbox.schema import PARKED, pack_error
+
+_LEAST_DELAY = 0.1
 
 
 @dataclass
@@ -40,19 +41,23 @@ def settle(
 ) -> None:
     """Write outcomes that carry no session. An outage raises."""
     if all(outcome is DELIVERED for outcome in outcomes.values()):
-        with contextlib.suppress(_Touched, Busy):
-            try:
-                _run(
-                    ledger,
-                    lambda tx: _mark_all(ledger, tx, token, outcomes),
-                    report,
-                    options,
-                )
-                return
-            except DBAPIError as error:
-                if ledger.link.dialect.trouble(error) is not Trouble.REFUSED:
-                    raise
+        try:
+            _run(ledger, lambda tx: _mark_all(ledger, tx, token, outcomes), report, options)
+            return
+        except (_Touched, Busy):
+            pass
+        except DBAPIError as error:
+            if not _is_refusal(ledger, error):
+                raise
     _settle_each(ledger, token, outcomes, report, options)
+
+
+def _is_refusal(ledger: Ledger, error: DBAPIError) -> bool:
+    """Whether an error is some row's doing, and not the database's."""
+    trouble = ledger.link.dialect.trouble(error)
+    if trouble is Trouble.MISTAKE:
+        ledger.run(ledger.rehearse)  # a right that is missing altogether fails here too
+    return trouble in (Trouble.REFUSED, Trouble.MISTAKE)
 
 
 def _run(ledger: Ledger, work: Any, report: Report, options: dict[str, Any]) -> Any:
@@ -103,10 +108,8 @@ def _settle_each(
             report.busy |= outcomes.keys()
             return
     except (DBAPIError, _Ignored) as error:
-        if (
-            isinstance(error, DBAPIError)
-            and ledger.link.dialect.trouble(error) is not Trouble.REFUSED
-        ):
+        marks = any(outcome is DELIVERED for outcome in outcomes.values())
+        if isinstance(error, DBAPIError) and not (marks and _is_refusal(ledger, error)):
             raise
         if len(outcomes) == 1:
             # Running the handler again would only repeat its effects.
@@ -142,14 +145,15 @@ def write(
             forget.append(key)
         elif _is_replaced(ledger, key, entry, outcome):
             log.info("row.replaced", table=ledger.label, key=ledger.rows.public_key(key))
-            state = _state(ledger, tx, entry, Outcome(Kind.POSTPONED)) | {"replaced": 1}
-            tx.count(sql.put_back, sql.one(key) | state)
+            # Once is all: a second time in flight, it is the handler that rewrites the row.
+            afresh = entry._replace(attempts=0, replaced=identity.MOST_REPLACEMENTS)
+            _put_back(ledger, tx, key, afresh, Outcome(Kind.POSTPONED))
         elif outcome.kind is Kind.DELIVERED:
             forget.append(key)
             if not (entry.moved and entry.in_future):
                 mark.append(key)
         else:
-            tx.count(sql.put_back, sql.one(key) | _state(ledger, tx, entry, outcome))
+            _put_back(ledger, tx, key, entry, outcome)
     if forget:
         tx.count(sql.forget, sql.many(forget))
     if mark and tx.count(sql.mark, sql.many(mark, **ledger.mark(tx))) != len(mark):
@@ -158,8 +162,7 @@ def write(
 
 
 def _is_replaced(ledger: Ledger, key: Key, entry: Entry, outcome: Outcome) -> bool:
-    # Twice over is no coincidence: it is the handler that rewrites the row.
-    if entry.replaced or entry.digest == entry.digest_now:
+    if entry.replaced >= identity.MOST_REPLACEMENTS or entry.digest == entry.digest_now:
         return False
     if outcome.session is not None:
         if ledger.link.shared:
@@ -170,14 +173,19 @@ def _is_replaced(ledger: Ledger, key: Key, entry: Entry, outcome: Outcome) -> bo
     return identity.replaced(entry.digest, entry.digest_now, suspicious=suspicious)
 
 
-def _state(ledger: Ledger, tx: Tx, entry: Entry, outcome: Outcome) -> dict[str, Any]:
-    released = outcome.kind is Kind.RELEASED
-    until = ledger.now(tx) + outcome.delay if outcome.until is None else outcome.until
-    return {
+def _put_back(ledger: Ledger, tx: Tx, key: Key, entry: Entry, outcome: Outcome) -> None:
+    released, now = outcome.kind is Kind.RELEASED, ledger.now(tx)
+    until = now + outcome.delay if outcome.until is None else outcome.until
+    if outcome.kind is Kind.POSTPONED and outcome.attempts < entry.attempts:
+        until = max(until, now + _LEAST_DELAY)  # it costs no attempt, so nothing else ends a spin
+    state = {
         "until": PARKED if outcome.kind is Kind.PARKED else until,
         "attempts": entry.attempts - 1 if released else outcome.attempts,
         "deaths": entry.deaths if released else 0,
         "replaced": entry.replaced,
-        "digest": entry.digest_now,
         "error": outcome.error and pack_error(outcome.error),
     }
+    tx.count(ledger.sql.put_back, ledger.sql.one(key) | state)
+    # What the attempt itself wrote to the row must not make it start afresh.
+    if not released and (entry.moved or entry.digest != entry.digest_now):
+        ledger.note_edit(tx, key)

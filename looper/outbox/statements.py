@@ -201,6 +201,14 @@ class Statements:
             f"SELECT {', '.join(self._key_names)} FROM {self.ledger} "
             f"WHERE {self.among_entries} {self.dialect.lock_rows}"
         )
+        now = f"FROM {table.name} WHERE {self.among}"
+        self.note_edit = (
+            f"UPDATE {self.ledger} SET seen = (SELECT {self.seen} {now}), "
+            f"digest = (SELECT {self.digest} {now}) WHERE {self.one_entry}"
+        )
+        self.count_replacement = (
+            f"UPDATE {self.ledger} SET replaced = :replaced WHERE {self.one_entry}"
+        )
         self.renew = update(f"flagged = 0, held_until = {clock} + :expiry", "token = :token")
 
     def _settlements(self) -> None:
@@ -232,7 +240,7 @@ class Statements:
         # The token goes, or a late renewal would shorten the wait or un-park the row.
         self.put_back = (
             f"UPDATE {self.ledger} SET token = NULL, flagged = 0, held_until = :until, "
-            "attempts = :attempts, deaths = :deaths, replaced = :replaced, digest = :digest, "
+            "attempts = :attempts, deaths = :deaths, replaced = :replaced, "
             f"error = coalesce(:error, error) WHERE {self.one_entry}"
         )
 

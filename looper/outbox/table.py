@@ -10,7 +10,9 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    Uuid,
     and_,
+    exists,
     inspect,
     literal,
     literal_column,
@@ -22,7 +24,7 @@ from sqlalchemy.exc import NoSuchTableError, SAWarning, SQLAlchemyError
 
 from looper import log
 from looper.errors import ConfigError
-from looper.outbox.dialects.base import Dialect, escape
+from looper.outbox.dialects.base import Dialect, escape, unescape
 from looper.outbox.schema import ledger_table, short_name
 from looper.outbox.spec import Flag, Spec
 
@@ -48,6 +50,12 @@ class Description:
             find_column(spec, self.real, spec.scheduled_at) if spec.scheduled_at else None
         )
         self.keys = key_columns(self.real, self.scheduled)
+        for key in self.keys:
+            if type(key.type).__name__ in ("NullType", "BIT"):
+                raise ConfigError(
+                    f"the key {key.name!r} of {self.label!r} has a type that Looper can't use; "
+                    "it takes integer, text, UUID, binary and time keys"
+                )
         self.recycles_keys = dialect.recycles_keys(connection, self.real)
         self.ledger = ledger_table(MetaData(), self.real, schema, self.keys, self.delivered.name)
         self.where = self._where()
@@ -74,7 +82,7 @@ class Description:
         ddl = f"CREATE INDEX {index} ON {table} ({', '.join(map(quote, columns))})"
         if self.dialect.partial_indexes:
             ddl += f" WHERE {self.pending(qualified=False)[1:-1]}"
-        return ddl.replace("\\:", ":")
+        return unescape(ddl)
 
     def _index_columns(self) -> list[str]:
         mark = None if self.dialect.partial_indexes else self.delivered
@@ -104,9 +112,11 @@ class Description:
         """The tests for a pending row, and for a flag the value to write."""
         flag, column = self.spec.flag, self.delivered
         if flag is None:
-            if not column.nullable:
+            default = str(getattr(column.server_default, "arg", "")).strip("'")
+            if not column.nullable or default == "0":
                 raise ConfigError(
-                    f"column {column.name!r} is NOT NULL, so no row would ever be due; "
+                    f"column {column.name!r} is NOT NULL or defaults to 0, "
+                    "so no row would ever be due; "
                     f"for a flag, pass Outbox(delivered=Flag({column.name!r}))"
                 )
             return ["IS NULL"], None
@@ -123,8 +133,13 @@ class Description:
                 f"column {flag.column!r} holds text; say which values it takes, "
                 f"as in Flag({flag.column!r}, pending='new', done='sent')"
             )
-        allowed = getattr(real, "enums", None)
-        if allowed and kind is real and value not in allowed:
+        allowed = getattr(kind, "enums", None)
+        if (
+            allowed
+            and isinstance(value, str)
+            and value not in allowed
+            and not hasattr(value, "name")
+        ):
             raise ConfigError(
                 f"column {flag.column!r} can't hold {value!r}; "
                 f"give Flag one of: {', '.join(allowed)}"
@@ -140,9 +155,13 @@ class Description:
         if where is not None:
             # The line break ends any `--` comment.
             conditions.append(text(f"({escape(where)}\n)") if isinstance(where, str) else where)
-        if mapper is not None and mapper.inherits and mapper.polymorphic_on is not None:
-            kinds = [each.polymorphic_identity for each in mapper.self_and_descendants]
-            conditions.append(mapper.polymorphic_on.in_(kinds))
+        if mapper is not None and mapper.inherits:
+            # Only rows of this subclass.
+            if mapper.single and mapper.polymorphic_on is not None:
+                kinds = [each.polymorphic_identity for each in mapper.self_and_descendants]
+                conditions.append(mapper.polymorphic_on.in_(kinds))
+            elif mapper.local_table is not self.declared and mapper.inherit_condition is not None:
+                conditions.append(exists().where(mapper.inherit_condition))
         # Inside a SELECT, so that a subquery is tied to the row in hand.
         query: Any = select(literal_column("1")).select_from(self.declared).where(and_(*conditions))
         if len(query.get_final_froms()) > 1:
@@ -174,7 +193,14 @@ def declared_table(spec: Spec[Any]) -> Table | None:
     tables = [table for table in spec.mapper.tables if isinstance(table, Table)]
     if not tables:
         raise ConfigError(f"{spec.table.__name__} is not mapped to a table; pass the table")
-    return tables[0]
+    # With joined inheritance, the one that has the mark.
+    marks = [
+        spec.mapper.columns.get(spec.delivered_at),
+        *(t.c.get(spec.delivered_at) for t in tables),
+    ]
+    return next(
+        (t for t in tables for mark in marks if getattr(mark, "table", None) is t), tables[0]
+    )
 
 
 def find_column(spec: Spec[Any], table: Table, name: str, *, mark: bool = False) -> Column[Any]:
@@ -206,9 +232,12 @@ def key_columns(table: Table, scheduled: Column[Any] | None) -> list[Column[Any]
         )
     # Partitioning forces the time into the key. A row that is rescheduled is still the same row.
     rest = [key for key in keys if key is not scheduled]
-    if len(rest) == 1 and (rest[0].autoincrement is True or rest[0].identity is not None):
-        return rest
-    return keys
+    return rest if len(rest) == 1 and _is_generated(rest[0]) else keys
+
+
+def _is_generated(key: Column[Any]) -> bool:
+    random = isinstance(key.type, Uuid) and key.server_default is not None
+    return random or key.autoincrement is True or key.identity is not None
 
 
 def _reflect(connection: Connection, spec: Spec[Any], declared: Table | None) -> Table:

@@ -4,17 +4,32 @@ Its work was not done, so the row must not be marked. Python's only sign of it i
 filters may swallow and which by default shows once per line. This hook comes before the filters.
 """
 
+import gc
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from looper.errors import GiveUp
 
-def watch(noticed: Callable[[str], None]) -> None:
-    """Call `noticed` with the coroutine's name, in the context that dropped it, then warn."""
+
+class Unawaited(GiveUp):
+    """Parks the row: each retry would repeat whatever else the handler did."""
+
+
+def watch(noticed: Callable[[Unawaited], None]) -> None:
+    """Call `noticed` in the context that dropped such a coroutine, then warn as usual."""
     warn = vars(warnings)["_warn_unawaited_coroutine"]
+    collecting = False
+
+    def on_collection(phase: str, _details: object) -> None:
+        nonlocal collecting
+        collecting = phase == "start"
 
     def hook(coroutine: Any) -> None:
-        noticed(coroutine.__qualname__)
+        if not collecting:  # what the garbage collector finds may be anyone's
+            name = coroutine.__qualname__
+            noticed(Unawaited(f"coroutine {name}() was never awaited; add the missing await"))
         warn(coroutine)
 
+    gc.callbacks.append(on_collection)
     vars(warnings)["_warn_unawaited_coroutine"] = hook

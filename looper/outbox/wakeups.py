@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from looper.outbox.dialects.base import raw
+from looper.outbox.dialects.base import raw, unescape
 from looper.outbox.janitor import hang_up
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
@@ -33,12 +33,12 @@ def notify_ddl(ledger: Ledger) -> str | None:
     )
     trigger = quote(short_name(f"{table.ledger.name}_notify"))
     # Once for each statement: for each row, it would cut the rate of inserts to a third.
-    return (
+    return unescape(
         f"CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql AS $$\n"
         "BEGIN PERFORM pg_notify('looper_' || TG_RELID, ''); RETURN NULL; END $$;\n"
         f"CREATE TRIGGER {trigger} AFTER {events} ON {table.name}\n"
         f"FOR EACH STATEMENT EXECUTE FUNCTION {function}()"
-    ).replace("\\:", ":")
+    )
 
 
 def watch(keeper: Keeper, wake: Callable[[], None]) -> Callable[[], None]:
@@ -88,7 +88,7 @@ def _listen(
     cursor.execute(
         "SELECT tgrelid FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid "
         "WHERE tgrelid = to_regclass(%s) AND proname = 'looper_notify'",
-        [ledger.sql.table.name.replace("\\:", ":")],
+        [unescape(ledger.sql.table.name)],
     )
     if (found := cursor.fetchone()) is None:
         return

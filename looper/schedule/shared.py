@@ -66,7 +66,7 @@ class Ticks(Worker):
             log.error("job.skipped", job=job.name, reason=f"its process died {MAX_DEATHS} times")
         elif not job.call() and ticket.session is not None:
             # The tick is over all the same, but what it wrote must not commit with the mark.
-            ticket.session.finish(commit=False)
+            ticket.session.abandon()
             ticket.session = None
         ticket.error, ticket.released = None, False  # nothing that a job does may hold its row back
 

@@ -21,8 +21,6 @@ from looper.tasks import arguments, creation, store
 from looper.tasks.registry import Task, registered, task_of
 from looper.tasks.schema import calls
 from looper.worker.settings import is_async
-from looper.worker.slots import Handler
-from looper.worker.tasks import deliver_wrapped
 from looper.worker.worker import Worker
 
 _PRUNE_SECONDS = 60
@@ -108,7 +106,6 @@ class TaskWorker(Worker):
     @property
     def deliver(self) -> Callable[[Any], Any]:
         functions = {name: task.function for name, task in self._known().items()}
-        awaited = {name for name, function in functions.items() if is_async(function)}
 
         def call(row: Any) -> Any:
             _, name, packed = row
@@ -118,11 +115,8 @@ class TaskWorker(Worker):
         async def call_async(row: Any) -> Any:
             return await call(row)
 
-        if len(awaited) in (0, len(functions)):
-            return call_async if awaited else call
         # Among plain functions, a coroutine keeps a thread waiting while the event loop runs it.
-        timed = Handler(call, lambda row, error, parked: None, None, self._timeouts())
-        return lambda row: deliver_wrapped(timed, row) if row[1] in awaited else call(row)
+        return call_async if functions and all(map(is_async, functions.values())) else call
 
     def _timeouts(self) -> Callable[[Any], float | None] | None:
         default = super()._timeouts()

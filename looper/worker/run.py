@@ -54,6 +54,14 @@ class Run:
         self._failures = 0
 
     def work(self) -> Counts:
+        if not self._control.working.acquire(blocking=False):
+            raise ConfigError("this worker is running already; make another, or raise concurrency")
+        try:
+            return self._work()
+        finally:
+            self._control.working.release()
+
+    def _work(self) -> Counts:
         worker = self._worker
         self._handler, self._outbox = handler_of(worker), outbox_of(worker)
         self._engine: Engine = bind_of(worker).engine
@@ -93,6 +101,7 @@ class Run:
             stack.callback(wakeups.watch(keeper, control.wake))
         self._dispatcher = Dispatcher(keeper, self._slots, control, worker.rate)
         stack.callback(self._dispatcher.close)
+        control.before_pause = self._dispatcher.take_back
         return 0
 
     def _step(self) -> float:
@@ -109,8 +118,6 @@ class Run:
             self._control.wait(delay)
         elif delay:
             self._control.rest(delay)
-        if self._dispatcher and self._control.paused:
-            self._dispatcher.take_back()
         return AGAIN
 
     def _guarded(self, step: Callable[[], float]) -> float:

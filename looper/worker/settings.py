@@ -10,7 +10,7 @@ from looper.errors import ConfigError
 from looper.loop import call_hook, check_callable
 from looper.outbox.engines import resolve
 from looper.outbox.outbox import Outbox, as_outbox
-from looper.worker.slots import Handler
+from looper.worker.handler import Handler
 
 if TYPE_CHECKING:
     from looper.worker.worker import Worker
@@ -46,12 +46,17 @@ def check_options(worker: "Worker") -> None:
 def outbox_of(worker: "Worker") -> Outbox[Any]:
     if worker.table is None:
         raise ConfigError(f"{type(worker).__name__} has no table; pass one, or set `table = ...`")
-    for name in ("lease", "max_attempts", "backoff", "where"):
-        if getattr(worker, name, None) is not None and not isinstance(worker.table, Outbox):
+    outbox = as_outbox(worker.table)
+    # These would be ignored. One that the table was given too is only a shared constant.
+    for name in ("lease", "max_attempts", "backoff", "where", "scheduled_at", "delivered_at"):
+        value = getattr(worker, name, None)
+        if name == "lease" and value is not None:
+            value = options.seconds(name, value)
+        if value is not None and str(value) != str(getattr(outbox, name)):
             raise ConfigError(
                 f"{name} is the table's option; write table = Outbox(..., {name}=...)"
             )
-    return as_outbox(worker.table)
+    return outbox
 
 
 def handler_of(worker: "Worker") -> Handler:
@@ -72,7 +77,10 @@ def handler_of(worker: "Worker") -> Handler:
 
     def on_failure(row: Any, error: BaseException, parked: bool) -> None:
         control_of(worker).last_error = log.summary(error)
-        call_hook(worker, "on_failure", row, error, parked, around=lambda: entered(worker))
+        try:
+            call_hook(worker, "on_failure", row, error, parked, around=lambda: entered(worker))
+        except BaseException as leaving:
+            control_of(worker).abort(leaving)
 
     return Handler(deliver, on_failure, option(worker, "context"), worker._timeouts())
 

@@ -3,36 +3,23 @@
 import abc
 import contextlib
 import contextvars
-import functools
 import math
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
 
 from looper import log
 from looper.control import Control
-from looper.errors import ClaimLost, GiveUp
+from looper.errors import ClaimLost, Postpone
 from looper.outbox.claim import FRESH_SECONDS, Ticket, current
 from looper.outbox.keeper import Keeper
 from looper.outbox.outcomes import DELIVERED, Kind, spec_for
+from looper.worker.handler import Handler
 
 _SUPERVISE_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Handler:
-    """The user's side of a delivery."""
-
-    deliver: Callable[[Any], Any]
-    on_failure: Callable[[Any, Any, bool], None]
-    context: Callable[[], Any] | None
-    timeout: Callable[[Any], float | None] | None  # for a row; None if no row has one
 
 
 class Slot:
@@ -45,6 +32,11 @@ class Slot:
         self.seconds = 0.0  # spent on them
         self.thread: int | None = None
 
+    def finish(self) -> None:
+        self.ticket = None
+        self.seconds += time.monotonic() - self.started
+        self.finished += 1
+
 
 class Slots(abc.ABC):
     def __init__(self, count: int, handler: Handler, keeper: Keeper, control: Control) -> None:
@@ -55,7 +47,8 @@ class Slots(abc.ABC):
         self._given = 0
         self._closing = False
         self._lazy = keeper.ledger.rows.lazy
-        self._orm = keeper.ledger.spec.mapper is not None
+        # Each row starts from this, so that it sees the caller's log fields and no other row's.
+        self._variables = contextvars.copy_context()
 
     @property
     def open(self) -> int:
@@ -94,19 +87,32 @@ class Slots(abc.ABC):
     @abc.abstractmethod
     def _join(self) -> None: ...
 
-    def _is_plain(self, ticket: Ticket) -> bool:
-        """Whether a handler that returned left nothing to do but mark the row."""
-        return (
-            ticket.error is None
-            and ticket.session is None
-            and not ticket.released
-            and not (self._orm and ticket.row._sa_instance_state.modified)
-        )
+    def _next(self, slot: Slot) -> Ticket | None:
+        """The next ticket for a slot to start, or None if there is none for now."""
+        control = self.control
+        while self.ready:
+            try:
+                ticket = self.ready.popleft()
+            except IndexError:
+                break
+            if len(self.ready) == self.low_water:
+                control.wake()
+            if not (control.stopping or control.paused):
+                slot.started = time.monotonic()
+                return ticket
+            ticket.give_back()
+            slot.finished += 1
+        control.wake()
+        return None
 
     def _conclude(self, ticket: Ticket, error: BaseException | None) -> None:
         """Everything but the plain case. It may block."""
         keeper = self.keeper
+        if ticket.released and error is None:
+            ticket.error = Postpone(0)  # given back as it is, it would be claimed again at once
         outcome = ticket.decide(error)
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            self.control.abort(error)
         # Taken off the ticket, which the handler's locals in its traceback would refer back to.
         error, ticket.error = ticket.error, None
         if outcome.kind in (Kind.FAILED, Kind.PARKED):
@@ -129,13 +135,7 @@ class Threads(Slots):
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._over = threading.Event()
         self._threads = [
-            # In a copy of the caller's context, so that its log fields reach the handlers.
-            threading.Thread(
-                target=contextvars.copy_context().run,
-                args=(self._serve, slot),
-                name=f"looper-slot-{n}",
-                daemon=True,
-            )
+            threading.Thread(target=self._serve, args=(slot,), name=f"looper-slot-{n}", daemon=True)
             for n, slot in enumerate(self.slots, 1)
         ]
         for thread in self._threads:
@@ -156,42 +156,26 @@ class Threads(Slots):
 
     def _serve(self, slot: Slot) -> None:
         slot.thread = threading.get_ident()
-        ready, control, submit, clock = self.ready, self.control, self.keeper.submit, time.monotonic
-        deliver = self.handler.deliver
-        if self.handler.context is not None:
-            deliver = functools.partial(deliver_in_context, self.handler, control)
         while not self._closing:
-            try:
-                ticket = ready.popleft()
-            except IndexError:
-                control.wake()
+            if (ticket := self._next(slot)) is None:
                 self._bell.get()
                 continue
-            if len(ready) == self.low_water:
-                control.wake()
-            slot.started = started = clock()
-            if control.stopping or control.paused:
-                ticket.give_back()
-            elif started - ticket.hold.claimed_at <= FRESH_SECONDS or ticket.refresh():
+            if slot.started - ticket.hold.claimed_at <= FRESH_SECONDS or ticket.refresh():
                 slot.ticket = ticket
-                current.set(ticket)
-                try:
-                    if self._lazy:
-                        ticket.open_session()
-                    if (result := deliver(ticket.row)) is not None:
-                        finish_call(result, control)
-                except BaseException as error:
-                    self._conclude(ticket, error)
-                    if not isinstance(error, Exception):
-                        control.stop()  # sys.exit() in a handler
-                else:
-                    if self._is_plain(ticket):
-                        submit((ticket.hold, ticket.key, DELIVERED))
-                    else:
-                        self._conclude(ticket, None)
-                slot.ticket = result = None
-            slot.seconds += clock() - started
-            slot.finished += 1
+                self._variables.copy().run(self._run, ticket)
+            slot.finish()
+
+    def _run(self, ticket: Ticket) -> None:
+        current.set(ticket)
+        try:
+            if self._lazy:
+                ticket.open_session()
+            self.handler.call(ticket.row, self.control)
+        except BaseException as error:
+            return self._conclude(ticket, error)
+        if ticket.plain:
+            return self.keeper.submit((ticket.hold, ticket.key, DELIVERED))
+        self._conclude(ticket, None)
 
     def _supervise(self) -> None:
         """A thread can't be killed, so say where it is stuck. It keeps its row."""
@@ -209,16 +193,3 @@ class Threads(Slots):
                         timeout=self.handler.timeout(ticket.row),
                         exception=log.clean("".join(traceback.format_stack(frame))).rstrip(),
                     )
-
-
-def deliver_in_context(handler: Handler, control: Control, row: Any) -> None:
-    with handler.context() if handler.context else contextlib.nullcontext():
-        finish_call(handler.deliver(row), control)
-
-
-def finish_call(result: Any, control: Control) -> None:
-    """See to it that a handler which returned a coroutine or a generator is not taken as done."""
-    if hasattr(result, "__await__"):
-        control.aio().submit(result).result()
-    elif hasattr(result, "gi_frame") or hasattr(result, "ag_frame"):
-        raise GiveUp("the handler returned a generator, so its body never ran")

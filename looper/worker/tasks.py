@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,8 @@ from looper.control import Control
 from looper.outbox.claim import FRESH_SECONDS, Ticket, current
 from looper.outbox.keeper import Keeper
 from looper.outbox.outcomes import DELIVERED
-from looper.worker.slots import Handler, Slot, Slots
+from looper.worker.handler import Handler
+from looper.worker.slots import Slot, Slots
 
 # Handlers that never really wait would otherwise keep the event loop for a whole batch.
 _TURN_SECONDS = 0.002
@@ -30,7 +30,8 @@ class Tasks(Slots):
         self._runs = [control.aio().submit(self._serve(slot)) for slot in self.slots]
 
     def _ring(self, count: int) -> None:
-        self._loop.call_soon_threadsafe(self._wake, count)
+        with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
+            self._loop.call_soon_threadsafe(self._wake, count)
 
     def _wake(self, count: int) -> None:
         for _ in range(min(count, len(self._idle))):
@@ -47,78 +48,67 @@ class Tasks(Slots):
         return self._loop.run_in_executor(self._threads, run, function, *args)
 
     async def _serve(self, slot: Slot) -> None:
-        ready, control, clock = self.ready, self.control, time.monotonic
-        deliver = self.handler.deliver
-        if self.handler.context is not None or self.handler.timeout is not None:
-            deliver = functools.partial(deliver_wrapped, self.handler)
-        turn = clock()
-        while not self._closing:
-            try:
-                ticket = ready.popleft()
-            except IndexError:
-                control.wake()
+        try:
+            # A task for each row would cost more than the rest of its delivery, so there is a new
+            # one only when a handler has left context variables set.
+            while not self._closing:
+                await self._loop.create_task(self._work(slot), context=self._variables.copy())
+        except asyncio.CancelledError:
+            self.control.stop()  # the event loop is shutting down
+            raise
+
+    async def _work(self, slot: Slot) -> None:
+        turn, clean = time.monotonic(), True
+        while clean and not self._closing:
+            if (ticket := self._next(slot)) is None:
                 self._idle.append(waiter := self._loop.create_future())
                 await waiter
-                turn = clock()
+                turn = time.monotonic()
                 continue
-            if len(ready) == self.low_water:
-                control.wake()
-            slot.started = started = clock()
-            if control.stopping or control.paused:
+            token = current.set(ticket)
+            try:
+                fresh = slot.started - ticket.hold.claimed_at <= FRESH_SECONDS
+                if fresh or await self._aside(ticket.refresh):
+                    slot.ticket = ticket
+                    await self._run(ticket)
+            except asyncio.CancelledError:
+                if ticket.session is not None:
+                    ticket.session.abandon()
                 ticket.give_back()
-            elif started - ticket.hold.claimed_at <= FRESH_SECONDS or await self._aside(
-                ticket.refresh
-            ):
-                slot.ticket = ticket
-                await self._run(ticket, deliver)
-                slot.ticket = None
-            ended = clock()
-            slot.seconds += ended - started
-            slot.finished += 1
-            if ended - turn > _TURN_SECONDS:
+                raise
+            finally:
+                slot.finish()
+            current.reset(token)
+            clean = _same(contextvars.copy_context(), self._variables)
+            if slot.started - turn > _TURN_SECONDS:
                 await asyncio.sleep(0)
-                turn = clock()
+                turn = time.monotonic()
 
-    async def _run(self, ticket: Ticket, deliver: Any) -> None:
-        current.set(ticket)
+    async def _run(self, ticket: Ticket) -> None:
         try:
             if self._lazy:
                 ticket.open_session()
-            result = await deliver(ticket.row)
-            if result is not None:
-                await finish_await(result)
+            await self.handler.call_async(ticket.row)
         except BaseException as error:
-            await self._aside(self._conclude, ticket, error)
-            if not isinstance(error, Exception | asyncio.CancelledError):
-                self.control.stop()  # sys.exit() in a handler
-        else:
-            if self._is_plain(ticket):
-                self.keeper.submit((ticket.hold, ticket.key, DELIVERED))
-            else:
-                await self._aside(self._conclude, ticket, None)
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise  # the slot itself was cancelled: no fault of the row's
+            return await self._conclude_aside(ticket, error)
+        if ticket.plain:
+            return self.keeper.submit((ticket.hold, ticket.key, DELIVERED))
+        await self._conclude_aside(ticket, None)
 
-
-async def deliver_wrapped(handler: Handler, row: Any) -> None:
-    """Run an async handler inside its context and its timeout."""
-    async with contextlib.AsyncExitStack() as stack:
-        if handler.context is not None:
-            context = handler.context()
-            if hasattr(context, "__aenter__"):
-                await stack.enter_async_context(context)
-            else:
-                stack.enter_context(context)
-        seconds = handler.timeout(row) if handler.timeout else None
+    async def _conclude_aside(self, ticket: Ticket, error: BaseException | None) -> None:
+        concluded = self._aside(self._conclude, ticket, error)
         try:
-            async with asyncio.timeout(seconds) as limit:
-                await finish_await(handler.deliver(row))
-        except TimeoutError as error:
-            if limit.expired():
-                raise TimeoutError(
-                    f"the handler ran past its timeout of {seconds:g} s"
-                ) from error.__cause__
-            raise
+            await asyncio.shield(concluded)
+        except asyncio.CancelledError:
+            self.control.stop()  # it is on its way to be written, so it can't be given back
+            await concluded
 
 
-async def finish_await(result: Any) -> None:
-    while asyncio.iscoroutine(result):  # `return send(row)`, with no await
-        result = await result
+def _same(one: contextvars.Context, other: contextvars.Context) -> bool:
+    try:
+        return one == other
+    except Exception:  # some values, such as arrays, refuse to be compared
+        return False

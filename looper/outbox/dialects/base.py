@@ -67,6 +67,9 @@ class Dialect(abc.ABC):
     def adopt(self, connection: Connection) -> None:  # noqa: B027
         """Make a connection of the application's able to run Looper's statements."""
 
+    def begin_for_application(self, connection: Connection) -> None:  # noqa: B027
+        """See to it that all which follows on such a connection is in one transaction."""
+
     def socket(self, driver_connection: Any) -> int | None:
         """The descriptor to shut down when the server has gone silent."""
         return int(driver_connection.fileno())
@@ -118,6 +121,11 @@ class Dialect(abc.ABC):
 def escape(sql: str) -> str:
     """Keep `text()` from reading a colon in the user's SQL or names as a parameter."""
     return sql.replace(":", "\\:")
+
+
+def unescape(sql: str) -> str:
+    """For SQL that is shown, or run without `text()`."""
+    return sql.replace("\\:", ":")
 
 
 def raw(connection: Connection) -> Any:

@@ -90,6 +90,9 @@ class MySQL(Dialect):
         for trouble, codes in _CODES.items():
             if code in codes:
                 return trouble
-        if isinstance(error, IntegrityError | DataError):
+        # The server's own codes end below 5000. A trigger may choose any.
+        if isinstance(error, IntegrityError | DataError) or (
+            isinstance(code, int) and code >= 5000
+        ):
             return Trouble.REFUSED
         return Trouble.MISTAKE if isinstance(error, ProgrammingError) else Trouble.OUTAGE

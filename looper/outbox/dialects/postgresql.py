@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sqlalchemy import URL, Column, Connection, Enum, Integer, LargeBinary, String, Table, text
 from sqlalchemy.exc import DBAPIError
 
-from looper.outbox.dialects.base import Dialect, Key, Trouble, escape, raw
+from looper.outbox.dialects.base import Dialect, Key, Trouble, escape, raw, unescape
 
 # Errors while connecting carry no SQLSTATE.
 _MISTAKE = re.compile(
@@ -66,7 +66,10 @@ class PostgreSQL(Dialect):
             connection.exec_driver_sql(statements)
 
     def complete(self, connection: Connection, table: Table) -> str | None:
-        name = self.quote(table.schema, table.name).replace("\\:", ":")
+        for column in table.c:
+            while hasattr(column.type, "data_type"):  # a domain
+                column.type = column.type.data_type
+        name = unescape(self.quote(table.schema, table.name))
         query = text(
             "SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace "
             "WHERE pg_class.oid = to_regclass(:name)"
@@ -107,6 +110,7 @@ class PostgreSQL(Dialect):
             return Trouble.BUSY
         if code in ("42P01", "42703"):
             return Trouble.MISSING
-        if code[:2] in ("09", "22", "23", "27", "44", "P0"):
-            return Trouble.REFUSED
-        return Trouble.MISTAKE if code[:2] in ("0A", "28", "3D", "3F", "42") else Trouble.OUTAGE
+        if code[:2] in ("08", "25", "26", "53", "57", "58", "72", "F0", "XX"):
+            return Trouble.OUTAGE
+        # A trigger may raise any code that it likes.
+        return Trouble.MISTAKE if code[:2] in ("0A", "28", "3D", "3F", "42") else Trouble.REFUSED

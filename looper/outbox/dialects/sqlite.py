@@ -18,6 +18,7 @@ from sqlalchemy import (
     Numeric,
     Table,
     TypeDecorator,
+    event,
     text,
 )
 from sqlalchemy.exc import DBAPIError
@@ -105,6 +106,30 @@ class SQLite(Dialect):
     def before_writing(self, connection: Connection) -> None:
         if not raw(connection).in_transaction:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def begin_for_application(self, connection: Connection) -> None:
+        # The driver begins a transaction only for a plain INSERT, UPDATE or DELETE, and releasing
+        # a savepoint outside one commits. But to begin before the first write would have a lazy
+        # load lock out every writer. So savepoints are put off until there is a transaction.
+        savepoints: list[str] = []
+        database = raw(connection)
+
+        @event.listens_for(connection, "before_cursor_execute", retval=True)
+        def begin_late(_c: object, _cursor: object, sql: str, params: Any, *_: object) -> Any:
+            verb = sql.lstrip()[:9].upper()
+            if not database.in_transaction:
+                if verb == "SAVEPOINT":
+                    savepoints.append(sql)
+                    return "SELECT 1", params
+                if verb.startswith(("RELEASE", "ROLLBACK")):
+                    del savepoints[-1:]
+                    return "SELECT 1", params
+                if not verb.startswith("SELECT"):
+                    for each in ["BEGIN IMMEDIATE", *savepoints]:
+                        database.execute(each)
+                    savepoints.clear()
+                    return ("SELECT 1" if verb.startswith("BEGIN") else sql), params
+            return sql, params
 
     def socket(self, driver_connection: Any) -> int | None:
         return None

@@ -1,0 +1,72 @@
+"""Call the user's handler, and see to it that its work is really done when the call ends."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from looper.control import Control
+from looper.errors import GiveUp
+
+
+@dataclass(frozen=True)
+class Handler:
+    """The user's side of a delivery."""
+
+    deliver: Callable[[Any], Any]
+    on_failure: Callable[[Any, Any, bool], None]
+    context: Callable[[], Any] | None
+    timeout: Callable[[Any], float | None] | None  # for a row; None if no row has one
+
+    def call(self, row: Any, control: Control) -> None:
+        """Deliver on this thread. What the handler leaves to await goes to the event loop."""
+        if self.context is None:
+            if (result := self.deliver(row)) is not None:
+                self._wait_for(result, row, control)
+        else:
+            with self.context():
+                self._wait_for(self.deliver(row), row, control)
+
+    def _wait_for(self, result: Any, row: Any, control: Control) -> None:
+        if _unfinished(result):
+            control.call(self._finish_in_time, result, row)
+
+    async def call_async(self, row: Any) -> None:
+        if self.context is None and self.timeout is None:
+            if (result := await self.deliver(row)) is not None:
+                await _finish(result)
+            return
+        async with contextlib.AsyncExitStack() as stack:
+            context: Any = self.context() if self.context else contextlib.nullcontext()
+            if hasattr(context, "__aenter__"):
+                await stack.enter_async_context(context)
+            else:
+                stack.enter_context(context)
+            await self._finish_in_time(self.deliver(row), row)
+
+    async def _finish_in_time(self, result: Any, row: Any) -> None:
+        import asyncio  # slow to import, and a threaded worker may never need it
+
+        seconds = self.timeout(row) if self.timeout else None
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                await _finish(result)
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            message = f"the handler ran past its timeout of {seconds:g} s"
+            raise TimeoutError(message) from error.__cause__
+
+
+async def _finish(result: Any) -> None:
+    while _unfinished(result):  # as after `return send(row)`, with no await
+        result = await result
+
+
+def _unfinished(result: Any) -> bool:
+    if inspect.isawaitable(result):
+        return True
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise GiveUp("the handler returned a generator, so its body never ran")
+    return False
