@@ -85,7 +85,6 @@ def test_a_table_without_transactions(db):
         (42, "db must be"),
         (Session(), "no engine"),
     ],
-    ids=str,
 )
 def test_a_bad_url(url, words):
     assert "hunter2" not in refused(url, "mailings", words)

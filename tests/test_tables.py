@@ -496,7 +496,7 @@ def test_a_time_column_whose_type_is_a_domain(empty, base):
     empty.execute(f"CREATE DOMAIN moment AS {base}")
     empty.execute("CREATE TABLE t (id int PRIMARY KEY, scheduled_at moment, delivered_at moment)")
     empty.execute(f"INSERT INTO t VALUES (1, '{utc(-60)}Z'), (2, '{utc(60)}Z')")
-    exercise(empty, "t", [1])
+    assert deliver_all(empty, "t") == [1]
 
 
 @pytest.mark.only("postgresql")

@@ -70,7 +70,7 @@ def resolve(db: Any, spec: Spec[Any] | None = None) -> Engine | Connection:
     )
 
 
-def in_memory(url: URL) -> bool:
+def single_connection(url: URL) -> bool:
     """Whether no second connection would see the rows, as in a test's open transaction."""
     return BORROWED in url.query or (
         url.get_backend_name() == "sqlite"
@@ -94,7 +94,7 @@ def _engine(text: str | URL, directory: str) -> Engine:
         url = url.set(drivername="postgresql+psycopg")
     elif url.drivername in ("mysql", "mariadb"):
         url = url.set(drivername="mysql+pymysql")
-    elif url.get_backend_name() == "sqlite" and not (in_memory(url) or "uri" in url.query):
+    elif url.get_backend_name() == "sqlite" and not (single_connection(url) or "uri" in url.query):
         url = url.set(database=os.path.join(directory, url.database or ""))
     dialect = dialect_for(url)
     try:

@@ -12,10 +12,11 @@ from sqlalchemy import Engine, Row, Table, event
 from looper import options
 from looper.errors import LooperError
 from looper.outbox.claim import Claim, issue
-from looper.outbox.engines import Database, in_memory, resolve
+from looper.outbox.engines import Database, resolve, single_connection
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
-from looper.outbox.link import Busy, link_to
+from looper.outbox.link import Busy
+from looper.outbox.private import link_to
 from looper.outbox.spec import Spec
 
 R = TypeVar("R")
@@ -85,7 +86,7 @@ def _keeper(db: Database, table: Any) -> Keeper:
     spec = table if isinstance(table, Spec) else _default_spec(table)
     engine = resolve(db, spec).engine
     # In-memory SQLite may be a different database on each thread.
-    thread = threading.current_thread() if in_memory(engine.url) else None
+    thread = threading.current_thread() if single_connection(engine.url) else None
     key = (os.getpid(), engine, thread, spec.signature())
     if (keeper := _keepers.get(key)) is None:
         with _locks.setdefault(os.getpid(), threading.Lock()):

@@ -10,7 +10,8 @@ from looper.errors import ConfigError
 from looper.outbox import reports
 from looper.outbox.engines import Database, resolve
 from looper.outbox.ledger import Ledger
-from looper.outbox.link import Link, link_to
+from looper.outbox.link import Link
+from looper.outbox.private import link_to
 from looper.outbox.reports import Failure, Status
 from looper.outbox.schema import ledger_table
 from looper.outbox.spec import R, Spec

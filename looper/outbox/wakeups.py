@@ -12,7 +12,7 @@ from looper.outbox.dialects.base import raw, unescape
 from looper.outbox.janitor import hang_up
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
-from looper.outbox.link import PrivateLink
+from looper.outbox.private import PrivateLink
 from looper.outbox.schema import short_name
 
 _SQLITE_POLL_SECONDS = 0.03

@@ -15,7 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from looper import log
 from looper.errors import ConfigError, LooperError
-from looper.outbox.engines import in_memory, resolve
+from looper.outbox.engines import resolve, single_connection
 from looper.tasks import creation, store
 from looper.tasks.registry import Task
 from looper.tasks.status import look_up
@@ -64,7 +64,7 @@ def refuse_while_importing() -> None:
 def add(bind: Engine | Connection, task: Task, row: dict[str, Any]) -> int:
     """Store a task, and queue the job that will run it."""
     url = bind.engine.url
-    if in_memory(url) or any(option.startswith("looper_") for option in url.query):
+    if single_connection(url) or any(option.startswith("looper_") for option in url.query):
         raise ConfigError("via='at' starts a process that needs a database URL; pass one as db")
     if url.get_backend_name() == "sqlite" and "uri" not in url.query:
         url = url.set(database=os.path.abspath(url.database or ""))

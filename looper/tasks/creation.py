@@ -12,7 +12,7 @@ from looper import log
 from looper.errors import ConfigError
 from looper.outbox.dialects import dialect_for
 from looper.outbox.dialects.base import Trouble
-from looper.outbox.engines import in_memory
+from looper.outbox.engines import single_connection
 from looper.outbox.link import Link
 from looper.tasks.schema import NAME, ledger, tasks
 
@@ -88,7 +88,7 @@ def _ddl(connection: Connection, table: Table) -> list[str]:
         f",\n\t{'UNIQUE ' * index.unique}KEY {index.name} ({', '.join(index.columns.keys())})"
         for index in indexes
     )
-    if in_memory(connection.engine.url):
+    if single_connection(connection.engine.url):
         create = create.replace("TABLE", "TEMPORARY TABLE", 1)  # else it would commit a test's work
     return [create.replace("\n)", f"{inline}\n)")]
 
@@ -96,7 +96,7 @@ def _ddl(connection: Connection, table: Table) -> list[str]:
 @contextlib.contextmanager
 def _connection_for_ddl(connection: Connection) -> Iterator[Connection]:
     engine = connection.engine
-    if engine.name == "sqlite" or in_memory(engine.url):
+    if engine.name == "sqlite" or single_connection(engine.url):
         # A second connection would wait for this one's write lock, or there can't be one.
         connection.exec_driver_sql("SAVEPOINT looper_create")
         try:

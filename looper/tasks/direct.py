@@ -17,7 +17,7 @@ from sqlalchemy.exc import DBAPIError, DisconnectionError
 
 from looper.outbox.dialects import dialect_for
 from looper.outbox.dialects.base import Trouble, raw
-from looper.outbox.engines import in_memory, owned
+from looper.outbox.engines import owned, single_connection
 from looper.outbox.link import Link, Tx
 from looper.tasks.schema import NAME, clock
 
@@ -33,7 +33,7 @@ def add(engine: Engine, name: str, arguments: str) -> int | None:
     # The application's listeners and options may be what selects the schema or the role.
     hooks = engine.dispatch
     watched = hooks.engine_connect or hooks.begin or hooks.before_cursor_execute or engine.echo
-    if watched or engine.get_execution_options() or in_memory(engine.url):
+    if watched or engine.get_execution_options() or single_connection(engine.url):
         return None
     if engine.name == "sqlite":
         # With any other pool, the application wants no connection kept, or none shared.

@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
 from looper.outbox.dialects.base import Trouble, raw
-from looper.outbox.engines import in_memory, resolve
+from looper.outbox.engines import resolve, single_connection
 from looper.outbox.link import Busy, Link
 from looper.outbox.schema import PARKED
 from looper.tasks import creation, direct
@@ -38,7 +38,9 @@ def bind_for(db: Any) -> Engine | Connection:
 def transact(bind: Engine | Connection, work: Callable[[Connection], T]) -> T:
     if isinstance(bind, Connection):
         return work(bind)
-    if in_memory(bind.url):  # its one connection may be inside the application's transaction
+    if single_connection(
+        bind.url
+    ):  # its one connection may be inside the application's transaction
         return Link(bind).run(lambda tx: work(tx.connection))
     with bind.connect() as connection:
         if bind.name == "postgresql":
@@ -72,7 +74,7 @@ def add(connection: Connection, row: dict[str, Any]) -> int:
     `row` has `name`, `arguments`, `key_lock`, and either `at` or `delay`.
     """
     engine, checked = connection.engine, (NAME, connection.schema_for_object(tasks))
-    if checked not in connection.info or in_memory(engine.url):
+    if checked not in connection.info or single_connection(engine.url):
         creation.create(connection)
         connection.info[checked] = True
     try:

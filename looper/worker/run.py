@@ -14,11 +14,12 @@ from looper.control import Control, control_of
 from looper.errors import ConfigError
 from looper.loop import AGAIN, Next, call_hook, lifecycle
 from looper.outbox import wakeups
-from looper.outbox.engines import in_memory
+from looper.outbox.engines import single_connection
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
-from looper.outbox.link import Busy, PrivateLink
+from looper.outbox.link import Busy
 from looper.outbox.outage import Outage
+from looper.outbox.private import PrivateLink
 from looper.worker.dispatcher import Dispatcher
 from looper.worker.settings import bind_of, handler_of, is_async, outbox_of
 from looper.worker.slots import Slots, Threads
@@ -65,7 +66,7 @@ class Run:
         worker = self._worker
         self._handler, self._outbox = handler_of(worker), outbox_of(worker)
         self._engine: Engine = bind_of(worker).engine
-        if in_memory(self._engine.url):
+        if single_connection(self._engine.url):
             raise ConfigError(
                 "a Worker's threads can't share an in-memory SQLite database; "
                 "use a file or, in a test, looper.testing.drain(worker)"
