@@ -1,11 +1,8 @@
 """The `looper` command. It parses, calls and prints; `--help` must not import SQLAlchemy."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import click
 
-from looper.cli import daemons, drain, scaffold, table
+from looper.cli import daemons, drain, scaffold, service, table
 from looper.cli.common import Group
 
 
@@ -18,7 +15,12 @@ def cli() -> None:
     """
 
 
-for _command in (*daemons.COMMANDS, drain.drain, table.table, scaffold.new, scaffold.unit):
+for _command in (
+    *daemons.COMMANDS,
+    drain.drain,
+    table.table,
+    service.service,
+    scaffold.new,
+    scaffold.unit,
+):
     cli.add_command(_command)
-if find_spec("looper.cli.service"):
-    cli.add_command(import_module("looper.cli.service").service)

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from looper import log
 from looper.errors import LooperError
-from looper.hosting.options import OPTIONS
+from looper.hosting.options import OPTIONS, flag
+from looper.hosting.project import find_project
 from looper.hosting.settings import Settings, all_settings, settings_for, settings_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,10 +66,6 @@ def with_targets(command: F) -> F:
     return click.argument("targets", metavar="TARGET...", nargs=-1)(every(command))
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def script() -> Script | None:
     return click.get_current_context().find_object(Script)
 
@@ -78,11 +76,13 @@ def chosen(targets: Sequence[str], every: bool = False, **options: Any) -> list[
         if targets or every:
             raise click.UsageError("this script is the target; name no other")
         return [settings_of(own.source, **options)]
-    if every == bool(targets):
+    if every and targets:
+        raise click.UsageError("give either targets or --all")
+    if not (every or targets):
+        names = ", ".join(find_project(Path(options.get("directory") or ".").absolute()).daemons)
         raise click.UsageError(
-            "give either targets or --all"
-            if every
-            else "give a TARGET: module:Class, file.py:Class, or a name in [tool.looper.daemons]"
+            "give a TARGET: module:Class, file.py:Class, or a name in [tool.looper.daemons]"
+            + (f" ({names})" if names else "")
         )
     found = all_settings(**options) if every else [settings_for(t, **options) for t in targets]
     if len(found) > 1 and options.get("pid_file"):

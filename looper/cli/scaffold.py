@@ -10,9 +10,10 @@ from typing import Any
 
 import click
 
-from looper.cli.common import flag, say, script, the_one, with_options
+from looper.cli.common import say, script, the_one, with_options
 from looper.errors import ConfigError
 from looper.hosting import systemd
+from looper.hosting.options import flag
 from looper.hosting.project import find_project
 
 _WORKER = '''\

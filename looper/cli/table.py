@@ -15,7 +15,6 @@ import click
 from looper import log
 from looper.cli.common import (
     F,
-    flag,
     json_option,
     one_line,
     plain,
@@ -27,8 +26,9 @@ from looper.cli.common import (
     the_one,
     with_options,
 )
-from looper.errors import LooperError
+from looper.errors import ConfigError, LooperError
 from looper.hosting import targets
+from looper.hosting.options import flag
 
 if TYPE_CHECKING:
     from looper.outbox.ledger import Ledger
@@ -46,6 +46,10 @@ _DESCRIBING = {
     "where": ("SQL", "Only rows that match."),
     "timezone": ("ZONE", "The zone of times that are stored without one (UTC)."),
 }
+_AS_OPTIONS = (
+    "here those are --scheduled-at COLUMN (or ''), --delivered-at COLUMN, "
+    "and --flag COLUMN with --pending and --done"
+)
 
 
 def _with_table(command: F) -> F:
@@ -184,6 +188,10 @@ def _opened(
             yield ledger, words
     except DBAPIError as error:
         raise LooperError(f"can't use the database: {log.summary(error.orig or error)}") from None
+    except ConfigError as error:
+        if given and re.search(r"(Outbox|Flag)\(", str(error)):  # a remedy that is in Python
+            raise ConfigError(f"{error}; {_AS_OPTIONS}") from None
+        raise
 
 
 def _described(**given: Any) -> tuple[Any, str]:
@@ -242,7 +250,8 @@ def _refuse(ledger: "Ledger", unknown: Sequence[str]) -> None:
     if unknown:
         raise LooperError(
             f"{ledger.label} has no failed row {', '.join(map(repr, unknown))}; "
-            "`looper table failed` lists the keys"
+            "one that you have edited starts afresh by itself, "
+            "and `looper table failed` lists the rest"
         )
 
 

@@ -113,3 +113,8 @@ def checked(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
             value = _CHECKS[name](key, value)
             result[name] = base / value if isinstance(value, Path) else value
     return result
+
+
+def flag(name: str) -> str:
+    """An option's name on the command line."""
+    return f"--{name.replace('_', '-')}"

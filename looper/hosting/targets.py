@@ -67,7 +67,7 @@ def _find(settings: Settings) -> Any:
 
 def _module(name: str, directory: Path) -> ModuleType:
     try:
-        return importlib.import_module(name)
+        return _import(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, and something that it imports is not
@@ -89,7 +89,13 @@ def _file(directory: Path, place: str) -> ModuleType:
         raise ConfigError(
             f"{file.name} can't be imported, as {name!r} means another module; rename it"
         )
-    return importlib.import_module(name)
+    return _import(name)
+
+
+def _import(name: str) -> ModuleType:
+    # import_module would bury the application's error in importlib's frames.
+    __import__(name)
+    return sys.modules[name]
 
 
 def as_worker(looper: Looper) -> "Worker":

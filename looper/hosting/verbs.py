@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -15,7 +16,7 @@ from typing import Any, Protocol, cast
 from looper import log
 from looper.errors import ConfigError, LooperError
 from looper.hosting.health import Hosted
-from looper.hosting.options import OPTIONS
+from looper.hosting.options import OPTIONS, flag
 from looper.hosting.report import Report
 from looper.hosting.serving import serve
 from looper.hosting.settings import Settings
@@ -78,7 +79,7 @@ def start(settings: Settings, *, timeout: float = START_SECONDS, say: Say = prin
     where = f", log {report.log_file}" if report.log_file else ""
     say(f"{settings.name}: {'started' if started else 'already running'} (pid {report.pid}{where})")
     if started and report.last_error:
-        say(f"{settings.name}: has met an error, and will try again: {report.last_error}")
+        say(f"{settings.name}: is running, and has logged an error: {report.last_error}")
 
 
 def stop(
@@ -100,9 +101,16 @@ def restart(
     say: Say = print,
 ) -> None:
     """Stop, and only then start. Options that the old daemon was given are kept."""
-    settings = _platform().for_restart(settings)
-    stop(settings, timeout=timeout, force=force, say=say)
-    start(settings, timeout=start_timeout, say=say)
+    again = _platform().for_restart(settings)
+    stop(again, timeout=timeout, force=force, say=say)
+    try:
+        start(again, timeout=start_timeout, say=say)
+    except LooperError as error:
+        # With no daemon left to keep them from, the next try would run without its --user.
+        if kept := sorted(again.given.keys() - settings.given.keys()):
+            words = shlex.join(word for n in kept for word in (flag(n), str(again.given[n])))
+            raise LooperError(f"{error}\nWhen you start it again, add: {words}") from None
+        raise
 
 
 def status(settings: Settings) -> Report:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from looper.errors import ConfigError, LooperError
+from looper.hosting.options import flag
 from looper.hosting.project import slug
 from looper.hosting.report import Report, State
 from looper.hosting.settings import Settings
@@ -222,8 +223,9 @@ def pause(settings: Settings, paused: bool) -> None:
 
 def for_restart(settings: Settings) -> Settings:
     if given := sorted(settings.given.keys() - {"directory", "pid_file"}):
-        flag = given[0].replace("_", "-")
-        raise ConfigError(f"a service keeps its options; pass --{flag} to `looper service install`")
+        raise ConfigError(
+            f"a service keeps its options; pass {flag(given[0])} to `looper service install`"
+        )
     return settings
 
 

@@ -321,3 +321,11 @@ def test_stop_names_a_thread_that_keeps_the_process_alive(project):
     code = "import threading; threading.Thread(target=time.sleep, args=[600], name='pump').start()"
     project.write("app.py", TICKER, code)("start", T)
     assert "threads (pump)" in project("stop", T, "--timeout", 2, "--force")
+
+
+def test_a_failed_restart_shows_the_error_plainly_and_the_options_to_give_again(project):
+    project("start", "app:Ticker", "--umask", "027", "--log-file", "my log")
+    project.write("app.py", "import missing_library")
+    output = project("restart", "app:Ticker", status=1)
+    assert "import missing_library" in output and "importlib" not in output
+    assert output.endswith(f"add: --log-file '{project.path}/my log' --umask 027\n")

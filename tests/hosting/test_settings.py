@@ -165,3 +165,8 @@ def test_the_production_pages_examples_run(project):
     assert len(lines) > 5
     for line in lines:
         project(*line.split())
+
+
+def test_a_command_with_no_target_lists_the_names(project):
+    project.write("pyproject.toml", "[tool.looper.daemons]", 'one = "a:A"', 'two = "b:B"')
+    assert "(one, two)" in project("status", status=2)

@@ -204,3 +204,18 @@ def test_new_writes_a_worker_that_runs_and_overwrites_nothing(project, spawn):
     before = project.read("app.py")
     assert "exists already" in project("new", "app", status=1)
     assert project.read("app.py") == before
+
+
+@sqlite
+def test_a_wrong_column_is_answered_with_the_commands_own_options(db, table):
+    output = table("status", "--scheduled-at", "send_at", status=1)
+    assert "no column 'send_at'" in output and "--scheduled-at COLUMN" in output
+    assert "--scheduled-at" not in table("status", name="nothing", status=1)
+
+
+def test_retry_says_that_a_corrected_row_needs_none(db, table):
+    db.add(body="wrong")
+    settle(db, GiveUp("no"))
+    db.edit(1, body="right")
+    assert "edited starts afresh" in table("retry", "1", status=1)
+    assert deliver_all(db, "mailings") == [1]
