@@ -16,7 +16,7 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.dialects import mysql
-from sqlalchemy.orm import DeclarativeBase
+from sqlalchemy.orm import DeclarativeBase, deferred
 
 ROOT = Path(__file__).parent.parent
 Time = DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
@@ -41,6 +41,15 @@ effects = Table("effects", Base.metadata, Column("mailing_id", Integer))
 
 class Mailing(Base):
     __table__ = mailings
+
+
+class Lazy(DeclarativeBase):
+    pass
+
+
+class LazyMailing(Lazy):
+    __table__ = mailings.to_metadata(Lazy.metadata)
+    body = deferred(__table__.c.body)
 
 
 def utc(seconds=0):

@@ -65,6 +65,16 @@ def test_a_drain_reads_each_row_a_few_times(empty, shape):
     assert (meter.reads() - before) / ROWS < 25
 
 
+def test_without_an_index_the_table_is_not_read_again_for_each_batch(empty):
+    db = empty.create(indexed=False)
+    fill(db, rows := 3 * ROWS)
+    meter, seen = Meter(db), []
+    before = meter.reads()
+    Worker(meter.engine, "mailings", deliver=lambda row: seen.append(row.id)).drain()
+    assert seen == sorted(seen) and len(seen) == rows
+    assert (meter.reads() - before) / rows < 50
+
+
 def test_a_claim_does_not_read_the_whole_ledger(db):
     fill(db, 10)
     meter = Meter(db)

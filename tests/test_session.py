@@ -5,11 +5,11 @@ import contextlib
 import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
-from sqlalchemy.orm import DeclarativeBase, Session, deferred
+from sqlalchemy.orm import Session
 
 from looper import GiveUp, Outbox, Worker, current_claim, next_for_delivery
 from looper.worker.run import Counts
-from tests.support import Mailing, effects, mailings
+from tests.support import LazyMailing, Mailing, effects, mailings
 
 EFFECT = effects.insert().values(mailing_id=1)
 
@@ -57,15 +57,6 @@ def test_writes_commit_with_the_mark_or_not_at_all(db, write, succeeds):
         if not succeeds:
             raise GiveUp
     assert db.effects() == db.delivered() == ([1] if succeeds else [])
-
-
-class Lazy(DeclarativeBase):
-    pass
-
-
-class LazyMailing(Lazy):
-    __table__ = mailings.to_metadata(Lazy.metadata)
-    body = deferred(__table__.c.body)
 
 
 @pytest.mark.only("sqlite")

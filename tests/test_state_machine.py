@@ -18,10 +18,11 @@ from hypothesis.stateful import (
 
 from looper import Backoff, GiveUp, Outbox, Postpone
 from looper.outbox import settling
-from looper.outbox.claiming import SUSPECT, Claimer
+from looper.outbox.claiming import Claimer
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Link
 from looper.outbox.outcomes import DELIVERED, RELEASED, outcome_of
+from looper.outbox.revisit import SUSPECT
 from tests.support import LEDGER, mailings
 
 OUTBOX = Outbox("mailings", lease=30, max_attempts=3, backoff=Backoff(first=7, factor=1, jitter=0))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
 from looper.outbox import unawaited
-from looper.outbox.claiming import Batch
+from looper.outbox.batch import Batch
 from looper.outbox.dialects.base import Key
 from looper.outbox.keeper import Hold, Keeper
 from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome, outcome_of, spec_for

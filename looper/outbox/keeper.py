@@ -15,7 +15,8 @@ from typing import Any
 
 from looper import log
 from looper.errors import ClaimLost
-from looper.outbox.claiming import Batch, Claimer
+from looper.outbox.batch import Batch
+from looper.outbox.claiming import Claimer
 from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Ledger
 from looper.outbox.outage import Outage

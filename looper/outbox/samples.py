@@ -86,3 +86,21 @@ def mark_spelling(tx: Tx, sql: Statements) -> Callable[[Any], Any]:
         return scheduled if has_time and not isinstance(kind, DateTime) else _DATE_TIME
 
     return like
+
+
+def survey(tx: Tx, sql: Statements) -> tuple[Any, bool]:
+    """Return a pending time, and whether others are spelt so that they sort differently."""
+    assert sql.times
+    spelling = sql.times.spelling
+    rows = f"FROM {sql.table.name} WHERE {sql.pending} AND {sql.times.sql} IS NOT NULL"
+    sample = tx.rows(
+        f"SELECT {sql.times.sql}, {spelling} {rows} AND {sql.times.seconds} IS NOT NULL LIMIT 1"
+    )
+    # The ledger is asked only about the odd ones out.
+    like, its = sample[0] if sample else (None, "none")
+    odd = f"CASE WHEN {spelling} = :spelling THEN 1 = 0 ELSE {sql.free} END"
+    params = {"spelling": its}
+    if isinstance(like, str) and its is not None:  # the same test, at a quarter of the cost
+        params["pattern"] = instants.pattern(like)
+        odd = f"CASE WHEN {sql.times.sql} GLOB :pattern THEN 1 = 0 ELSE {odd} END"
+    return like, bool(tx.rows(f"SELECT 1 {rows} AND {odd} LIMIT 1", params))

@@ -89,6 +89,11 @@ class Description:
         columns = (c for c in (mark, self.scheduled, *self.keys) if c is not None)
         return list(dict.fromkeys(column.name for column in columns))
 
+    def ordered(self) -> bool:
+        """Whether the schedule is in any index at all."""
+        indexes: tuple[Any, ...] = (*self.real.indexes, self.real.primary_key)
+        return self.scheduled is None or any(self.scheduled.name in i.columns for i in indexes)
+
     def indexed(self) -> bool:
         """Whether some index finds pending rows in order, without reading delivered ones."""
         first = self.keys[0] if self.scheduled is None else self.scheduled

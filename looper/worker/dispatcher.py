@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from looper.control import Control
+from looper.outbox.batch import Batch
 from looper.outbox.claim import FRESH_SECONDS, Ticket, issue
-from looper.outbox.claiming import Batch
 from looper.outbox.keeper import Keeper
 from looper.worker.slots import Slots
 
@@ -31,6 +32,8 @@ class Dispatcher:
         self._ahead = 0
         self._fits = 0.0
         self._racing = False
+        self._found = threading.Event()  # the latest of the overlapping claims has its rows
+        self._found.set()
         self._claimers = ThreadPoolExecutor(2, "looper-claim")
         self._coming: deque[Future[Claimed]] = deque()
         self._measured = (0, 0.0)
@@ -76,7 +79,8 @@ class Dispatcher:
         claim: Callable[[], Claimed] = functools.partial(self._claim, want, thorough and idle)
         if self._racing and want >= MAX_AHEAD:
             # One claim reads its rows and commits while the next looks for more.
-            self._coming.append(self._claimers.submit(claim))
+            before, self._found = self._found, threading.Event()
+            self._coming.append(self._claimers.submit(self._claim_after, before, self._found, want))
             if len(self._coming) < 2:
                 return 0
             claim = self._coming.popleft().result
@@ -101,9 +105,18 @@ class Dispatcher:
             claimer.tidy(**self._options)
         return min(waiting, claimer.next_due(sleep, **self._options))
 
-    def _claim(self, limit: int, thorough: bool) -> Claimed:
+    def _claim_after(self, before: threading.Event, found: threading.Event, limit: int) -> Claimed:
+        before.wait()  # or the later batch could get the older rows
+        try:
+            return self._claim(limit, False, on_found=found.set)
+        finally:
+            found.set()
+
+    def _claim(self, limit: int, thorough: bool, **more: Any) -> Claimed:
         claimer = self._keeper.claimer
-        batch = claimer.claim(limit, thorough=thorough, max_bytes=MAX_BYTES, **self._options)
+        batch = claimer.claim(
+            limit, thorough=thorough, max_bytes=MAX_BYTES, **self._options, **more
+        )
         return batch, issue(self._keeper, batch)
 
     def _give(self, tickets: list[Ticket]) -> None:

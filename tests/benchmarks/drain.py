@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from looper import Worker, next_for_delivery
 from tests.benchmarks import peers
 from tests.benchmarks.harness import fill, isolated, main, park, rest
-from tests.support import Mailing
+from tests.support import LazyMailing, Mailing
 
 ROWS = 200_000
 
@@ -101,6 +101,7 @@ GROUPS = {
             **LOOPER,
             "Looper, async handler": on_table(worker, ROWS, asynchronous=True),
             "Looper, ORM rows": on_table(worker, ROWS, Mailing),
+            "Looper, ORM rows that can lazy-load": on_table(worker, 50_000, LazyMailing),
         },
     ),
     "peers sqlite": ("sqlite", {"huey": peer(peers.huey, 20_000), **LOOPER}),

@@ -1,0 +1,23 @@
+"""The rows that one claim won."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from looper.outbox.dialects.base import Key
+
+
+@dataclass
+class Batch:
+    limit: int
+    bytes: float
+    token: int = field(default_factory=lambda: secrets.randbits(63))
+    keys: list[Key] = field(default_factory=list)
+    rows: list[Any] = field(default_factory=list)  # an exception for one that can't be run
+    attempts: dict[Key, int] = field(default_factory=dict)  # where not the first
+    doomed: dict[Key, Exception] = field(default_factory=dict)
+    alone: bool = False  # a suspect's last attempt
+
+    @property
+    def room(self) -> int:
+        return self.limit - len(self.keys) if self.bytes > 0 else 0
