@@ -229,9 +229,10 @@ def test_a_thread_past_its_timeout_is_logged_and_keeps_its_row(db, logs):
 
 def test_rows_stuck_behind_a_slow_one_are_handed_back(db):
     db.add(3000)
-    unstick = threading.Event()
+    unstick, seen = threading.Event(), []
 
     def deliver(row):
+        seen.append(row.id)
         if row.id == 1500:
             unstick.wait(30)
 
@@ -239,6 +240,7 @@ def test_rows_stuck_behind_a_slow_one_are_handed_back(db):
         eventually(lambda: len(db.delivered()) == 1499 and len(db.entries()) == 1)
         unstick.set()
         eventually(lambda: not db.pending())
+    assert seen == list(range(1, 3001))
 
 
 def test_slow_handlers_claim_nothing_ahead(db):

@@ -102,11 +102,15 @@ class Claimer:
             return batch
         finally:
             if batch is None:
-                with self._lock:
-                    self._forget_place()
+                self.rewind()
             for each in tried:
                 if each is not batch and each.rows:
                     self._abandon(each)  # its commit may have landed, and the reply been lost
+
+    def rewind(self) -> None:
+        """Have the next claim start from the top."""
+        with self._lock:
+            self._forget_place()
 
     def _forget_place(self) -> None:
         self._cursor.rewind()

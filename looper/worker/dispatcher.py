@@ -132,6 +132,9 @@ class Dispatcher:
             if (coming := self._coming.popleft()).exception() is None:
                 for ticket in coming.result()[1]:
                     ticket.give_back()
+        # They are the oldest, so the next claim should find them first.
+        self._keeper.sync()
+        self._keeper.claimer.rewind()
 
     def close(self) -> None:
         self.take_back()

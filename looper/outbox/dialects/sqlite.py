@@ -125,8 +125,11 @@ class SQLite(Dialect):
                     del savepoints[-1:]
                     return "SELECT 1", params
                 if not verb.startswith("SELECT"):
-                    for each in ["BEGIN IMMEDIATE", *savepoints]:
-                        database.execute(each)
+                    try:
+                        for each in ["BEGIN IMMEDIATE", *savepoints]:
+                            database.execute(each)
+                    except sqlite3.Error as error:  # SQLAlchemy 2.0 would not wrap it here
+                        raise DBAPIError.instance(None, None, error, sqlite3.Error) from None
                     savepoints.clear()
                     return ("SELECT 1" if verb.startswith("BEGIN") else sql), params
             return sql, params
