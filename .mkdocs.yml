@@ -1,5 +1,6 @@
 site_name: Looper
 theme: readthedocs
+extra_css: [extra.css]
 nav:
   - index.md
   - quickstart.md

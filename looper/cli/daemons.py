@@ -26,7 +26,10 @@ from looper.options import number
 
 
 def _seconds(text: str) -> float:
-    return number("it", float(text), most=1e6)
+    try:
+        return number("it", float(text), most=1e6)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 _SECONDS: dict[str, Any] = {"type": _seconds, "metavar": "SECONDS"}
