@@ -160,8 +160,8 @@ class Chaos:
 
     def freeze(self, seat):
         process = seat.process
-        # On SQLite it may be holding the one write lock.
-        with self.fault("freeze", seat), self.fault("lock" if not self.db.server else "none"):
+        # Caught inside a transaction, it holds locks that others' marks have to wait for.
+        with self.fault("freeze", seat), self.fault("lock"):
             process.send_signal(signal.SIGSTOP)
             time.sleep(self.lease * 1.3)
             process.send_signal(signal.SIGCONT)
@@ -177,7 +177,7 @@ class Chaos:
             seat.relay.drop()
 
     def silence(self, seat, kind="silence", seconds=0.1):
-        with self.fault(kind, seat):
+        with self.fault(kind, seat), self.fault("lock"):
             seat.relay.silence()
             time.sleep(seconds)
             seat.relay.restore()
