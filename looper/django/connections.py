@@ -14,7 +14,7 @@ from looper.errors import ConfigError
 from looper.outbox.engines import BORROWED, Source, owned
 from looper.outbox.spec import Spec
 
-_ALIAS = "django_alias"
+_ALIAS = "looper_alias"
 
 
 class DjangoDatabase(Source):
@@ -31,6 +31,11 @@ class DjangoDatabase(Source):
         # The test runner gives `mail` an outbox. A pooled connection would keep it from dropping
         # its database at the end.
         return _engine(_url(wrapper), pooled=not hasattr(mail, "outbox"))
+
+    def in_open_transaction(self) -> Engine | None:
+        """An engine inside this thread's `atomic()` block, if there is one, for `offload`."""
+        wrapper = wrapper_for(self.alias or DEFAULT_DB_ALIAS)
+        return borrow(wrapper) if wrapper.in_atomic_block else None
 
     def __repr__(self) -> str:
         return f"database({self.alias!r})"

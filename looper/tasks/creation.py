@@ -11,7 +11,7 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 from looper import log
 from looper.errors import ConfigError
 from looper.outbox.dialects import dialect_for
-from looper.outbox.dialects.base import Trouble
+from looper.outbox.dialects.base import Trouble, raw
 from looper.outbox.engines import single_connection
 from looper.outbox.link import Link
 from looper.tasks.schema import NAME, ledger, tasks
@@ -113,6 +113,7 @@ def _connection_for_ddl(connection: Connection) -> Iterator[Connection]:
         pool = engine.pool.recreate()
         stack.callback(pool.dispose)
         side = stack.enter_context(Engine(pool, engine.dialect, engine.url).connect())
+        raw(side).commit()  # a pool's listener may have begun a transaction
         side.execution_options(isolation_level="READ COMMITTED")
         with side.begin():
             if engine.name == "postgresql":

@@ -1,97 +1,96 @@
-"""The commonest offload, due at once and committed at once, sent straight to the driver.
+"""Short ways to the driver, for when the application isn't watching its engine.
 
-SQLAlchemy's work on this one insert would take about as long as the database's.
+SQLAlchemy's work on an offload's one insert would take about as long as the database's.
 """
 
+import contextlib
 import functools
 import os
-import sqlite3
 import threading
 import time
 import weakref
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from sqlalchemy import Engine, QueuePool, create_engine, event
-from sqlalchemy.exc import DBAPIError, DisconnectionError
+from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
+from sqlalchemy.exc import DisconnectionError
 
 from looper.outbox.dialects import dialect_for
-from looper.outbox.dialects.base import Trouble, raw
+from looper.outbox.dialects.base import raw
 from looper.outbox.engines import owned, single_connection
 from looper.outbox.link import Link, Tx
-from looper.tasks.schema import NAME, clock
+
+T = TypeVar("T")
 
 _TRUSTED_SECONDS = 1
 _MAX_WRITERS = 8
 _writers: dict[tuple[int, Engine], "_SQLiteWriter"] = {}
 
 
-def add(engine: Engine, name: str, arguments: str) -> int | None:
-    """Insert a task and commit. None, with nothing written, if it has to go the ordinary way."""
-    if writer := _writers.get((os.getpid(), engine)):
-        return writer.add(name, arguments)
-    # The application's listeners and options may be what selects the schema or the role.
+def _watched(engine: Engine) -> bool:
+    """Whether listeners or options, which may select the schema or the role, need their say."""
     hooks = engine.dispatch
-    watched = hooks.engine_connect or hooks.begin or hooks.before_cursor_execute or engine.echo
-    if watched or engine.get_execution_options() or single_connection(engine.url):
-        return None
-    if engine.name == "sqlite":
-        # With any other pool, the application wants no connection kept, or none shared.
-        if type(engine.pool) is not QueuePool:
-            return None
-        try:
-            writer = _keep_writer(engine)
-        except sqlite3.Error:
-            return None
-        return writer.add(name, arguments)
-    link, sql = Link(engine), _insert(engine.name)
+    listening = hooks.engine_connect or hooks.begin or hooks.before_cursor_execute
+    return bool(listening or engine.get_execution_options() or engine.echo)
+
+
+def commit(engine: Engine, work: Callable[[Connection], T]) -> T:
+    """Call `work`, each of whose statements must be able to stand alone, and commit."""
+    writer = _writers.get((os.getpid(), engine))
+    if not writer and single_connection(engine.url):
+        # Its one connection may be inside the application's transaction.
+        return Link(engine).run(lambda tx: work(tx.connection))
+    plain = not _watched(engine)
+    # With any other pool, the application wants no connection kept, or none shared.
+    if plain and engine.name == "sqlite" and type(engine.pool) is QueuePool:
+        writer = writer or _keep_writer(engine)
+        if writer.lock.acquire(blocking=False):
+            try:
+                return writer.run(work)
+            finally:
+                writer.lock.release()
     with engine.connect() as connection:
-        if (NAME, None) not in connection.info:  # it has yet to see the tables
-            return None
-        tx = Tx(link, connection)
-        now = datetime.now(UTC).isoformat(" ", "microseconds")
-        row = {"name": name, "arguments": arguments, "now": now}
-        try:
-            if engine.name == "postgresql":
-                return _autocommit(tx, sql, row)
-            tx.count(sql, row | {"now": now.removesuffix("+00:00")})
-            tx.commit()
-            return int(link.dialect.cursor(connection).lastrowid)
-        except DBAPIError as error:
-            if link.dialect.trouble(error) is not Trouble.MISSING:
-                raise
-            return None
+        # A pool's listener may have begun a transaction, to hold its settings.
+        if plain and engine.name == "postgresql" and not raw(connection).info.transaction_status:
+            with _autocommit(connection):
+                return work(connection)
+        with connection.begin():
+            return work(connection)
 
 
-def is_locked(error: object) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+@contextlib.contextmanager
+def _autocommit(connection: Connection) -> Iterator[None]:
+    """One round trip, where BEGIN and COMMIT would make three."""
+    driver = raw(connection)
+    before, driver.autocommit = driver.autocommit, True
+    try:
+        yield
+    except BaseException:
+        connection.invalidate()  # the application must never be handed it in this mode
+        raise
+    driver.autocommit = before
 
 
 class _SQLiteWriter:
     """One connection, kept: a trip to the pool would add half again to SQLite's time."""
 
     def __init__(self, engine: Engine) -> None:
-        self._lock, self._sql = threading.Lock(), _insert("sqlite")
-        pooled = engine.raw_connection()
-        self._driver: Any = pooled.dbapi_connection
-        pooled.detach()  # so that the pool's size is as it was
-        weakref.finalize(self, pooled.close)
+        self.lock = threading.Lock()
+        self._tx = Tx(Link(engine), connection := engine.connect())
+        connection.detach()  # so that the pool's size is as it was
+        weakref.finalize(self, connection.close)
 
-    def add(self, name: str, arguments: str) -> int | None:
-        if not self._lock.acquire(blocking=False):
-            return None
+    def run(self, work: Callable[[Connection], T]) -> T:
+        connection = self._tx.connection
         try:
-            now = datetime.now(UTC).isoformat(" ", "microseconds")[:-6]
-            with self._driver as driver:  # commits, or rolls back
-                row = {"name": name, "arguments": arguments, "now": now}
-                number: int = driver.execute(self._sql, row).lastrowid
-            return number
-        except sqlite3.Error as error:
-            if is_locked(error):
-                raise  # it has waited once already
-            return None  # the ordinary way will mend it, or report it
-        finally:
-            self._lock.release()
+            result = work(connection)
+            self._tx.commit()
+        except BaseException:
+            _drop_writer(connection.engine)
+            if not connection.invalidated:
+                raw(connection).rollback()
+            raise
+        return result
 
 
 def _keep_writer(engine: Engine) -> _SQLiteWriter:
@@ -106,31 +105,6 @@ def _keep_writer(engine: Engine) -> _SQLiteWriter:
 
 def _drop_writer(engine: Engine) -> None:
     _writers.pop((os.getpid(), engine), None)
-
-
-def _autocommit(tx: Tx, sql: str, row: dict[str, str]) -> int:
-    """One round trip, where BEGIN and COMMIT would make three."""
-    driver = raw(tx.connection)
-    before, driver.autocommit = driver.autocommit, True
-    try:
-        number = int(tx.scalar(sql, row))
-    except BaseException:
-        tx.connection.invalidate()  # the application must never be handed it in this mode
-        raise
-    driver.autocommit = before
-    return number
-
-
-@functools.cache
-def _insert(dialect: str) -> str:
-    times = ":now, :now"
-    if dialect != "sqlite":
-        here = "CAST(:now AS timestamptz)" if dialect == "postgresql" else ":now"
-        times = f"{clock(dialect)}, least({clock(dialect)}, {here})"
-    return (
-        f"INSERT INTO {NAME} (name, arguments, created_at, scheduled_at) "
-        f"VALUES (:name, :arguments, {times}){' RETURNING id' * (dialect == 'postgresql')}"
-    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -33,6 +33,7 @@ def offload(
     Args:
         db: With a Session, scoped_session or Connection, the task joins its transaction, and
             is yours to commit. With a URL, Engine, sessionmaker or function, it is committed now.
+            Django's `database()` joins an open `atomic()` block.
         function: A function marked `@task`.
         args: Its positional arguments. With `kwargs`, at most 1,000,000 bytes of JSON.
         kwargs: Its keyword arguments.
@@ -57,8 +58,10 @@ def offload(
         **_when(at, delay),
     }
     unix_at.refuse_while_importing()
-    bind = store.bind_for(db)
-    return unix_at.add(bind, task, row) if via else store.offload(bind, row)
+    bind = store.bind_to_join(db)
+    if via:
+        return unix_at.add(bind, task, row)
+    return store.transact(bind, lambda connection: store.add(connection, row))
 
 
 def _when(at: object, delay: object) -> dict[str, Any]:

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, bindparam, func, literal_column, select
-from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy import URL, Connection, Engine, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
 from looper.outbox.dialects.base import Trouble, raw
-from looper.outbox.engines import resolve, single_connection
-from looper.outbox.link import Busy, Link
+from looper.outbox.engines import resolve
+from looper.outbox.link import Busy, Link, Tx
 from looper.outbox.schema import PARKED
 from looper.tasks import creation, direct
 from looper.tasks.schema import JOB_PREFIX, NAME, aware, clock, ledger, tasks
@@ -26,45 +25,41 @@ _MYSQL_TABLE_TOO_NEW = 1412
 
 def bind_for(db: Any) -> Engine | Connection:
     """The Connection whose transaction to join, or the Engine on which to run one of our own."""
-    bind = resolve(db)
+    if isinstance(db, (Connection, Engine)):
+        return db
+    engine = resolve(db).engine
     if isinstance(db, (str, URL)):
-        return direct.seldom_pinged(bind.engine)
-    if isinstance(db, (Session, scoped_session)):
-        return db.connection()
+        return direct.seldom_pinged(engine)
     # No one is known to commit a Session that a function or a sessionmaker made.
-    return bind if isinstance(db, Connection) else bind.engine
+    return db.connection() if isinstance(db, (Session, scoped_session)) else engine
+
+
+def bind_to_join(db: Any) -> Engine | Connection:
+    """As `bind_for`, but a framework's database may have a transaction open in this thread."""
+    if not hasattr(db, "in_open_transaction") or (borrowed := db.in_open_transaction()) is None:
+        return bind_for(db)
+    # On a borrowed connection, MySQL's tables would be temporary ones.
+    if borrowed.name != "sqlite" and transact(borrowed, creation.missing):
+        transact(bind_for(db), creation.create)
+    engine: Engine = borrowed
+    return engine
 
 
 def transact(bind: Engine | Connection, work: Callable[[Connection], T]) -> T:
     if isinstance(bind, Connection):
+        if bind.get_transaction() is None:
+            bind.begin()  # or its `commit()` would pass over what went straight to the driver
+        elif not bind.in_transaction():
+            bind.execute(select(1))  # raises, to say that the transaction has failed
         return work(bind)
-    if single_connection(
-        bind.url
-    ):  # its one connection may be inside the application's transaction
-        return Link(bind).run(lambda tx: work(tx.connection))
-    with bind.connect() as connection:
-        if bind.name == "postgresql":
-            # Each statement here stands by itself, and this saves two round trips of three.
-            connection.execution_options(isolation_level="AUTOCOMMIT")
-        with connection.begin():
-            return work(connection)
-
-
-def offload(bind: Engine | Connection, row: dict[str, Any]) -> int:
-    """`add`, by the quickest way that suits the row."""
-    plain = row["key_lock"] is None and row.get("delay") == 0
     try:
-        if plain and isinstance(bind, Engine):
-            number = direct.add(bind, row["name"], row["arguments"])
-            if number is not None:
-                return number
-        return transact(bind, lambda connection: add(connection, row))
-    except (DBAPIError, sqlite3.Error) as error:
-        if not (isinstance(bind, Engine) and direct.is_locked(getattr(error, "orig", error))):
+        return direct.commit(bind, work)
+    except DBAPIError as error:
+        if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
             raise
         raise Busy(
-            "the database stayed locked, so the task was not stored; if this program has a "
-            "transaction open, pass its Session or Connection to offload()"
+            "the database stayed locked, so nothing was stored or read; if this program has a "
+            "transaction open, pass its Session or Connection as db"
         ) from None
 
 
@@ -73,69 +68,93 @@ def add(connection: Connection, row: dict[str, Any]) -> int:
 
     `row` has `name`, `arguments`, `key_lock`, and either `at` or `delay`.
     """
-    engine, checked = connection.engine, (NAME, connection.schema_for_object(tasks))
-    if checked not in connection.info or single_connection(engine.url):
-        creation.create(connection)
-        connection.info[checked] = True
+    # A connection that has seen the tables keeps a link.
+    info, seen = connection.info, (NAME, schema := connection.schema_for_object(tasks))
+    link = info.get(seen)
+    if link is None or link.nested:
+        link = Link(connection.engine)
+        # Inside a transaction, SQLite doesn't wait for the write lock after a read.
+        if not (link.nested and connection.dialect.name == "sqlite"):
+            creation.create(connection)
+        info[seen] = link
+    table = f"{link.dialect.quote(schema)}.{NAME}" if schema else NAME
     try:
-        return _add(connection, row)
+        return _add(link, connection, table, row)
     except DBAPIError as error:
-        if creation.trouble(engine, error) is not Trouble.MISSING:
+        error.hide_parameters = True  # whatever the application's engine says
+        if link.dialect.trouble(error) is not Trouble.MISSING:
             raise
-        del connection.info[checked]
-        if engine.name == "postgresql" and not raw(connection).autocommit:
+        del info[seen]
+        if connection.dialect.name == "postgresql" and not raw(connection).autocommit:
             raise  # the error has ended the transaction
     creation.create(connection)  # they were dropped, or rolled back with an earlier transaction
-    return _add(connection, row)
+    return _add(link, connection, table, row)
 
 
-def _add(connection: Connection, row: dict[str, Any]) -> int:
-    dialect, keyed = connection.dialect.name, row["key_lock"] is not None
-    now = datetime.now(UTC)
-    params: dict[str, Any] = row | {"now": now}
-    if dialect == "sqlite" and "delay" in row:
-        params["at"] = now + timedelta(seconds=params.pop("delay"))
-    insert = _insert(dialect, keyed, bool(params.get("delay")), "at" in params)
+def _add(link: Link, connection: Connection, table: str, row: dict[str, Any]) -> int:
+    dialect, lock = connection.dialect.name, row["key_lock"]
+    now, at, delay = datetime.now(UTC), row.get("at"), row.get("delay")
+    if delay and dialect == "sqlite":
+        at = now + timedelta(seconds=delay)
+    params = row | {"now": _text(now, dialect), "at": at and _text(at, dialect)}
+    sql = _insert(dialect, table, lock is not None, "at" if at else "delay" if delay else "now")
     while True:
-        result = connection.execute(insert, params)
+        cursor = _execute(link, connection, sql, params)
         if dialect == "postgresql":
-            number: int = result.scalar_one()
-        elif dialect == "sqlite" and keyed:
-            held = select(tasks.c.id).where(tasks.c.key_lock == row["key_lock"])
-            number = connection.execute(held).scalar_one()
+            number, new = cursor.fetchone()
+        elif dialect != "sqlite":
+            number, new = cursor.lastrowid, lock is None  # MySQL counts a twin as a row too
+        elif new := cursor.rowcount:
+            number = cursor.lastrowid
         else:
-            number = result.lastrowid
-        if not (keyed and _is_over(connection, number)):
-            return number
+            number = connection.scalar(select(tasks.c.id).where(tasks.c.key_lock == lock))
+        if new or (number and not _is_over(connection, number)):
+            return int(number)
         connection.execute(tasks.update().where(tasks.c.id == number).values(key_lock=None))
 
 
-@functools.cache
-def _insert(dialect: str, keyed: bool, delayed: bool, timed: bool) -> Any:
-    here = bindparam("now", type_=tasks.c.created_at.type)
-    now: Any = here if dialect == "sqlite" else clock(dialect)
+def _text(moment: datetime, dialect: str) -> str:
+    """A time in UTC, as the column takes it."""
+    written = moment.isoformat(" ", "microseconds")
+    return written if dialect == "postgresql" else written.removesuffix("+00:00")
+
+
+def _execute(link: Link, connection: Connection, sql: str, params: dict[str, Any]) -> Any:
+    if link.nested or connection.dispatch.before_cursor_execute or connection.engine.echo:
+        return connection.execute(text(sql), params)
+    Tx(link, connection).count(sql, params)
+    return link.dialect.cursor(connection)
+
+
+@functools.lru_cache(maxsize=256)
+def _insert(dialect: str, table: str, keyed: bool, due: str) -> str:
+    now = ":now" if dialect == "sqlite" else clock(dialect)
     # A delay runs on the database's clock, as claims do. Due at once is due on both clocks, for
     # `looper.testing.drain` goes by this machine's.
-    when: Any = func.least(now, here)
-    if timed:
-        when = bindparam("at", type_=tasks.c.scheduled_at.type)
-    elif delayed and dialect == "postgresql":
-        when = now + bindparam("delay") * literal_column("interval '1 second'")
-    elif delayed:
-        when = func.timestampadd(literal_column("MICROSECOND"), bindparam("delay") * 1e6, now)
-    modules: dict[str, Any] = {"postgresql": postgresql, "sqlite": sqlite}
-    insert = modules.get(dialect, mysql).insert(tasks).inline()
-    insert = insert.values(created_at=now, scheduled_at=when)
-    # The update changes nothing, but locks the twin: it can't start before the caller commits.
-    if keyed and dialect in modules:
-        insert = insert.on_conflict_do_update(
-            index_elements=[tasks.c.key_lock],
-            index_where=tasks.c.key_lock.is_not(None),
-            set_={"name": tasks.c.name},
-        )
-    elif keyed:
-        insert = insert.on_duplicate_key_update(id=func.last_insert_id(tasks.c.id))
-    return insert.returning(tasks.c.id) if dialect == "postgresql" else insert
+    # An update of a twin changes nothing, but locks it: it can't start before the caller commits.
+    conflict = " ON CONFLICT (key_lock) WHERE key_lock IS NOT NULL DO "
+    if dialect == "sqlite":
+        times, ending = {"now": now, "at": ":at"}, f"{conflict}NOTHING" * keyed
+    elif dialect == "postgresql":
+        times = {
+            "now": f"least({now}, CAST(:now AS timestamptz))",
+            "at": "CAST(:at AS timestamptz)",
+            "delay": f"{now} + :delay * interval '1 second'",
+        }
+        # Only a twin's row bears a lock, which is kept in xmax.
+        twin = f"{conflict}UPDATE SET name = {NAME}.name RETURNING id, xmax = 0"
+        ending = twin if keyed else " RETURNING id, true"
+    else:
+        times = {
+            "now": f"least({now}, :now)",
+            "at": ":at",
+            "delay": f"timestampadd(MICROSECOND, :delay * 1e6, {now})",
+        }
+        ending = " ON DUPLICATE KEY UPDATE id = last_insert_id(id)" * keyed
+    return (
+        f"INSERT INTO {table} (name, arguments, created_at, scheduled_at{', key_lock' * keyed}) "
+        f"VALUES (:name, :arguments, {now}, {times[due]}{', :key_lock' * keyed}){ending}"
+    )
 
 
 def _is_over(connection: Connection, number: int) -> bool:

@@ -308,3 +308,37 @@ def test_a_migration_creates_and_drops_the_ledger(script):
 def test_workers_run_under_djangos_test_runner(script, spawn):
     command = [sys.executable, "-m", "django", "test", "--settings=settings", "--noinput"]
     assert "Ran 18 tests" in spawn(command).ends()
+
+
+GREET = """
+    @task
+    def greet(name):
+        Owner.objects.create(name=f"greeted {name}")
+"""
+
+
+def test_an_offload_inside_atomic_is_part_of_that_transaction(script):
+    script(
+        GREET
+        + """
+    for name in ("rolled back", "committed", "rolled back too"):
+        with transaction.atomic():
+            Owner.objects.create(name=name)
+            first = offload(database(), greet, args=[name], key=name, delay=-1)
+            assert offload(database(), greet, args=[name], key=name) == first
+            transaction.set_rollback(name != "committed")
+    connection.close()
+    assert TaskWorker(database()).drain().delivered == 1
+    assert {owner.name for owner in Owner.objects.all()} == {"committed", "greeted committed"}
+    """
+    ).ends()
+
+
+def test_via_at_is_refused_since_no_url_leads_to_the_database(script):
+    script(
+        GREET
+        + """
+    assert "needs a database URL" in refusal(lambda: offload(database(), greet, args=[1], via="at"))
+    """,
+        PATH="",  # so that no job is queued if it is not
+    ).ends()

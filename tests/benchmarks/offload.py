@@ -1,5 +1,6 @@
 """Offloading singly, and draining: python -m tests.benchmarks.offload [GROUP...]"""
 
+import itertools
 import time
 
 from sqlalchemy import create_engine
@@ -38,6 +39,11 @@ def looper_by_url(url):
 def looper_by_engine(url):
     engine = create_engine(url)
     return timed(lambda: offload(engine, plain, args=(peers.BODY,)))
+
+
+def looper_with_options(url):
+    engine, keys = create_engine(url), itertools.count()
+    return timed(lambda: offload(engine, plain, args=(peers.BODY,), delay=60, key=next(keys)))
 
 
 def looper_in_transaction(url):
@@ -97,6 +103,7 @@ def alone(function, *args):
 OFFLOADS = {
     "Looper, given a URL": alone(looper_by_url),
     "Looper, given an Engine": alone(looper_by_engine),
+    "Looper, given an Engine, a delay and a key": alone(looper_with_options),
     "Looper, in the caller's transaction": alone(looper_in_transaction),
 }
 DRAINS = {"Looper": backlog(plain), "Looper, async task": backlog(awaited)}

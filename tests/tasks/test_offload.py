@@ -11,6 +11,7 @@ from alembic.autogenerate import compare_metadata, produce_migrations, render_py
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from sqlalchemy import MetaData, create_engine, event, inspect, make_url, select, text
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from looper import (
@@ -373,3 +374,31 @@ def test_the_other_drivers(empty):
     assert TaskWorker(engine).drain().delivered == 3
     assert task_status(engine, last).state == "scheduled"
     engine.dispose()
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("moment", ["begin", "checkout"])
+def test_a_listener_that_selects_the_schema_is_obeyed(empty, moment):
+    empty.execute("CREATE SCHEMA a")
+    engine, select_schema = create_engine(empty.url), "SET LOCAL search_path = a"
+    listeners = {
+        "begin": lambda connection: connection.exec_driver_sql(select_schema),
+        "checkout": lambda driver, *_: driver.execute(select_schema),
+    }
+    event.listen(engine, moment, listeners[moment])
+    numbers = [offload(engine, note, **options) for options in ({}, {}, {"key": 1})]
+    assert task_status(engine, numbers[0]).state == "due"
+    engine.dispose()
+    assert stored(empty) == []
+    assert empty.column("SELECT id FROM a.looper_tasks ORDER BY id") == numbers
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_a_refused_insert_does_not_show_the_arguments(empty, listening):
+    if listening:
+        event.listen(empty.engine, "before_cursor_execute", lambda *_: None)
+    offload(empty.engine, note)
+    empty.execute("CREATE UNIQUE INDEX one_each ON looper_tasks (name)")
+    with Session(empty.engine) as session, pytest.raises(IntegrityError) as refusal:
+        offload(session, note, args=("hunter2",))
+    assert "hunter2" not in str(refusal.value)
