@@ -1,6 +1,8 @@
 """Borrow the stop signals for a while, and give them back."""
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -29,6 +31,8 @@ def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
         nonlocal first
         if first is None:
             first = time.monotonic()
+            # Spares Python's exit one of its several full collections, a tenth of its time.
+            atexit.register(gc.disable)
             stop()
         elif time.monotonic() - first > _ECHO_SECONDS:
             exit_now("a second signal arrived", 128 + number)

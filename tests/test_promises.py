@@ -129,6 +129,31 @@ def test_a_write_longer_than_the_lease_robs_no_one_and_costs_no_attempt(db):
     assert (seen, db.delivered(), db.entries()) == ([1], [1], [])
 
 
+@pytest.mark.only("sqlite")
+def test_a_renewal_gets_through_a_stream_of_readers(db):
+    db.add()
+    over = threading.Event()
+
+    def read():
+        while not over.is_set():
+            with db.engine.connect() as connection:
+                connection.exec_driver_sql("BEGIN")
+                connection.exec_driver_sql("SELECT * FROM mailings").all()
+                time.sleep(0.1)
+
+    with next_for_delivery(db.engine, Outbox("mailings", lease=3))[0]:
+        readers = [threading.Timer(delay, read) for delay in (0, 0.05)]
+        for reader in readers:
+            reader.start()
+        try:
+            until = db.entries()[0].held_until
+            eventually(lambda: db.entries()[0].held_until > until, 10)
+        finally:
+            over.set()
+            for reader in readers:
+                reader.join()
+
+
 def test_a_late_renewal_cannot_unpark_a_row(db):
     db.add()
     (claim,) = next_for_delivery(db.engine, "mailings")

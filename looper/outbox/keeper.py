@@ -239,11 +239,12 @@ class Keeper:
         kept: Any,
         lost: set[Key],
     ) -> None:
-        counts = Counter({Kind.DELIVERED: len(outcomes) - len(unusual)})
-        counts.update(outcome.kind for outcome in unusual.values())
-        counts.subtract(outcomes[key].kind for key in (*kept, *lost))
         with self._lock:
-            self.counts.update(counts)
+            self.counts[Kind.DELIVERED] += len(outcomes) - len(unusual)
+            for outcome in unusual.values():
+                self.counts[outcome.kind] += 1
+            for key in (*kept, *lost):
+                self.counts[outcomes[key].kind] -= 1
             hold.keys.difference_update(outcomes.keys() - kept if kept else outcomes)
             if not hold.keys:
                 self._holds.pop(hold.token, None)

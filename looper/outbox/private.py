@@ -55,7 +55,7 @@ class PrivateLink(Link):
         """Call `work` in a transaction, again for up to `wait` seconds while it meets locks.
 
         A server that stays silent until `overdue(seconds)`, or past the link's patience, is
-        hung up on. Only an `urgent` transaction may open more than the usual few connections.
+        hung up on. An `urgent` transaction waits behind no other of this process's.
         """
         started, overdue = time.monotonic(), overdue or self._overdue
         job = getattr(work, "__qualname__", "")
@@ -70,7 +70,7 @@ class PrivateLink(Link):
                 with contextlib.nullcontext() if urgent else self._room:
                     with contextlib.suppress(IndexError):
                         reused = self._idle.pop()
-                    result = self._transact(reused or self._open(late), work, late)
+                    result = self._transact(reused or self._open(late), work, late, urgent)
             except DBAPIError as error:
                 seconds = time.monotonic() - started
                 if error.connection_invalidated:
@@ -120,15 +120,20 @@ class PrivateLink(Link):
         finally:
             line.let_go()
 
-    def _transact(self, line: Line, work: Callable[[Tx], T], late: Callable[[float], bool]) -> T:
+    def _transact(
+        self, line: Line, work: Callable[[Tx], T], late: Callable[[float], bool], urgent: bool
+    ) -> T:
         connection = line.connection
         line.since, line.overdue = time.monotonic(), late
         try:
-            with self._turn or contextlib.nullcontext():
+            with contextlib.nullcontext() if urgent or not self._turn else self._turn:
                 try:
                     self.dialect.begin(connection)
                     result = work(tx := Tx(self, connection))
-                    tx.commit()
+                    if urgent and self._turn:
+                        self._insist(tx)
+                    else:
+                        tx.commit()
                     return result
                 except BaseException:
                     _roll_back(connection)
@@ -139,6 +144,16 @@ class PrivateLink(Link):
                 line.close()
             else:
                 self._idle.append(line)
+
+    def _insist(self, tx: Tx) -> None:
+        """Commit on SQLite, keeping our place while its readers finish: new ones have to wait."""
+        deadline = time.monotonic() + 0.5
+        while True:
+            try:
+                return tx.commit()
+            except DBAPIError as error:
+                if self.dialect.trouble(error) is not Trouble.BUSY or time.monotonic() > deadline:
+                    raise
 
     def connect(self) -> Connection:
         """Open a connection for the caller to keep and close."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from sqlalchemy import Column, Numeric, select, text
+from sqlalchemy import Column, Date, DateTime, Integer, Numeric, String, result_tuple, select, text
 from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.errors import ConfigError, LooperError
@@ -53,6 +53,13 @@ class Rows:
             self._query = select(mapper).options(lazyload("*"))
             self._key_of = attrgetter(*(mapper.get_property_by_column(key).key for key in keys))
         self._query = self._query.where(text(sql.among))
+        # Where no value needs converting, SQLAlchemy has nothing to add but time.
+        self._direct = None
+        columns = list(table.declared.c)
+        if mapper is None and all(_is_as_given(column, dialect) for column in columns):
+            names = ", ".join(map(table.column, columns))
+            self._direct = f"SELECT {names} FROM {table.name} WHERE {sql.among}"
+            self._make_row = result_tuple([str(c.name) for c in columns], [(c,) for c in columns])
         self._reader = table.spec.reader(sql.dialect.engine, sql.among)
         if self._reader:
             self._key_of = attrgetter("pk")
@@ -99,6 +106,8 @@ class Rows:
     def fetch(self, tx: Tx, keys: Collection[Key]) -> Any:
         if self._reader:
             return self._reader(tx.connection, self._sql.many(keys))
+        if self._direct:
+            return list(map(self._make_row, tx.rows(self._direct, self._sql.many(keys))))
         if self._mapper is None:
             return tx.connection.execute(self._query, self._sql.many(keys)).all()
         from sqlalchemy.orm import Session
@@ -114,6 +123,17 @@ class Rows:
             except Exception:
                 return f"column {column.name!r}"
         return "the row"
+
+
+def _is_as_given(column: Column[Any], dialect: Any) -> bool:
+    """Whether the driver's value is the one that the handler should get."""
+    kind = column.type.dialect_impl(dialect)
+    return (
+        column.key == column.name
+        and isinstance(kind, Integer | String | Date | DateTime)
+        and kind.column_expression(column) is None
+        and kind.result_processor(dialect, None) is None
+    )
 
 
 def _convert(converters: list[Any], key: Any) -> Any:

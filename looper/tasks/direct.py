@@ -78,6 +78,7 @@ class _SQLiteWriter:
         self.lock = threading.Lock()
         self._tx = Tx(Link(engine), connection := engine.connect())
         connection.detach()  # so that the pool's size is as it was
+        raw(connection).isolation_level = None  # each statement commits by itself
         weakref.finalize(self, connection.close)
 
     def run(self, work: Callable[[Connection], T]) -> T:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.benchmarks.harness import fill, main, park, rest
 from tests.support import ROOT
 
-SECONDS = 30
+SECONDS = 16  # a little over the longest gap between a worker's scans from the top
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 DRIVERS = {"postgresql": "psycopg", "mariadb": "pymysql", "sqlite": "sqlite3"}
 WORKER = "import sys, looper; worker = looper.Worker(sys.argv[1], 'mailings', deliver=id)"
@@ -47,7 +47,7 @@ def idle(parked):
             [sys.executable, "-c", f"{WORKER}; worker.run()", db.url], cwd=ROOT
         )
         try:
-            time.sleep(6)
+            time.sleep(4)
             pids = [worker.pid, *([db.server.process.pid] if db.server else [])]
             before = {pid: cpu_seconds(pid) for pid in pids}
             time.sleep(SECONDS)

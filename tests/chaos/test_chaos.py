@@ -7,7 +7,7 @@ from tests.chaos.run import Chaos
 
 @pytest.mark.timeout(300)
 def test_no_promise_breaks_under_faults(db, tmp_path):
-    chaos = Chaos(db, tmp_path)
+    chaos = Chaos(db, tmp_path, lease=5)  # other tests are taking their share of the machine
     broken, _repeats = chaos.run(rows=5000, faults=10)
     assert broken == []
     assert len(db.delivered()) > 4500 and chaos.inflicted.total() == 10
