@@ -1,6 +1,7 @@
 """What a worker costs to keep, on Linux: python -m tests.benchmarks.footprint [GROUP...]"""
 
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -25,12 +26,12 @@ looper.Worker(sys.argv[1], outbox, deliver=deliver).drain()
 
 
 def cpu_seconds(pid):
-    """Of a process and its children, from the scheduler's own count of each thread."""
-    total = 0
-    for thread in Path(f"/proc/{pid}/task").iterdir():
+    """Of a process and its children, living or ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    total = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
         with contextlib.suppress(FileNotFoundError):
-            total += int((thread / "schedstat").read_text().split()[0]) / 1e9
-            total += sum(map(cpu_seconds, (thread / "children").read_text().split()))
+            total += cpu_seconds(child)
     return total
 
 
