@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import make_url
 
 from looper import Outbox, Worker
+from looper.outbox import samples
 from looper.outbox.outbox import inspecting
 from looper.outbox.wakeups import notify_ddl
 from tests.benchmarks.harness import fill, park
@@ -50,6 +51,22 @@ def test_another_connections_write_wakes_a_worker_on_sqlite(db):
             time.sleep(0.1)
             db.add()
             eventually(lambda: not db.pending())
+
+
+@pytest.mark.only("sqlite")
+def test_a_write_just_after_a_slow_survey_is_not_slept_through(db, monkeypatch):
+    survey, surveys = samples.survey, []
+
+    def slow_survey(*args):
+        time.sleep(0.02)
+        surveys.append(result := survey(*args))
+        return result
+
+    monkeypatch.setattr(samples, "survey", slow_survey)
+    with Worker(db.url, "mailings", deliver=id, sleep=600).background():
+        eventually(lambda: surveys)
+        db.add()
+        eventually(db.delivered, 10)
 
 
 def test_a_row_that_lands_behind_many_parked_ones_is_found(db):

@@ -248,7 +248,8 @@ class Claimer:
 
         started = time.monotonic()
         delay = ledger.run(look, **options) - (time.monotonic() - started)
-        return max(0.0, min(delay, horizon, self.top.wanted_in()))
+        owed = min(self.top.owed_in(), self._survey.owed_in() if self._surveyed else math.inf)
+        return max(0.0, min(delay, horizon, owed, self.top.wanted_in()))
 
     def note_write(self) -> None:
         """For a watcher that sees every write: between writes, a second look finds nothing new."""

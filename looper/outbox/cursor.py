@@ -40,6 +40,10 @@ class Pace:
         """Ask for a run in `delay` seconds, at the price of up to a fifth of the time."""
         self._wanted = min(self._wanted, time.monotonic() + delay)
 
+    def owed_in(self) -> float:
+        """Seconds until the chore may look at a write that it is known not to have seen."""
+        return self.left() if self._began <= self.changed_at < math.inf else math.inf
+
     def wanted_in(self) -> float:
         return (
             math.inf
