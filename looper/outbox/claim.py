@@ -4,6 +4,7 @@ import os
 import time
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 FRESH_SECONDS = 0.1
+# A ticket's arguments. A batch's tickets and rows, made all at once, would set off the garbage
+# collector for each batch, and so stall the process with full collections. Tuples are reused.
+Stub = tuple[Hold, Key, Any]
 current: ContextVar["Ticket | None"] = ContextVar("looper_claim", default=None)
 
 
@@ -31,7 +35,6 @@ class Ticket:
     A worker makes one for every row, so it is kept small, and rare state lives in class defaults.
     """
 
-    attempt = 1
     error: BaseException | None = None  # decides the outcome, whatever the handler then does
     session: "ClaimSession | None" = None
     released = False
@@ -39,7 +42,11 @@ class Ticket:
     public: "Claim[Any] | None" = None
 
     def __init__(self, hold: Hold, key: Key, row: Any) -> None:
-        self.hold, self.key, self.row = hold, key, row
+        self.hold, self.key, self.row = hold, key, hold.present(row)
+
+    @property
+    def attempt(self) -> int:
+        return self.hold.attempts.get(self.key, 1)
 
     def refresh(self) -> bool:
         """Read the row again if it has waited. False, and it is given back, if it can't run."""
@@ -105,22 +112,26 @@ class Ticket:
         return outcome
 
 
-def issue(keeper: Keeper, batch: Batch) -> list[Ticket]:
-    """Hold a batch, and return its tickets. Rows that can't be run are settled here."""
+def issue(keeper: Keeper, batch: Batch) -> list[Stub]:
+    """Hold a batch, and return the rows to run. Those that can't be are settled here."""
     hold = keeper.hold(batch)
-    tickets = [Ticket(hold, key, row) for key, row in zip(batch.keys, batch.rows, strict=True)]
-    if not (batch.attempts or batch.doomed or UnreadableRow in set(map(type, batch.rows))):
-        return tickets
-    for ticket in tickets:
-        ticket.attempt = batch.attempts.get(ticket.key, 1)
-        if isinstance(ticket.row, UnreadableRow):
-            ticket.error, ticket.row = ticket.row, None
-        if error := batch.doomed.get(ticket.key, ticket.error):
-            ticket.error = error
-            outcome = ticket.decide(error)
-            keeper.on_failure(ticket.row, error, outcome.kind is Kind.PARKED)
-            keeper.submit((hold, ticket.key, outcome))
-    return [ticket for ticket in tickets if ticket.error is None]
+    stubs = list(zip(repeat(hold), batch.keys, batch.rows, strict=False))
+    if not (batch.doomed or UnreadableRow in set(map(type, batch.rows))):
+        return stubs
+    runnable = []
+    for _, key, row in stubs:
+        unreadable = isinstance(row, UnreadableRow)
+        if error := batch.doomed.get(key, row if unreadable else None):
+            row = None if unreadable else hold.present(row)
+            outcome = outcome_of(
+                error, hold.attempts.get(key, 1), spec_for(keeper.ledger.spec, row)
+            )
+            keeper.report(key, outcome)
+            keeper.on_failure(row, error, outcome.kind is Kind.PARKED)
+            keeper.submit((hold, key, outcome))
+        else:
+            runnable.append((hold, key, row))
+    return runnable
 
 
 class Claim(Generic[R]):

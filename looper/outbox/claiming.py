@@ -4,7 +4,8 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from looper.outbox import samples
@@ -14,9 +15,14 @@ from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Tx
 from looper.outbox.revisit import revisit
+from looper.outbox.rows import is_undecodable
 
 _SORTED_AHEAD = 20_000
 _STREAK, _STREAK_SECONDS = 32, 0.02
+
+
+class _Undecodable(Exception):
+    """A fused claim's result could not be read, so its keys are not known either."""
 
 
 class Claimer:
@@ -51,7 +57,10 @@ class Claimer:
         `on_found` is called once the rows are chosen, before they are loaded and committed.
         """
 
+        fuse = True
+
         def take(tx: Tx, batch: Batch) -> None:
+            batch.fuse = fuse
             fresh = time.monotonic() - self._full_at > _STREAK_SECONDS
             self._streak = 0 if fresh else self._streak + 1
             # Someone who is draining a backlog row by row needn't start over for each.
@@ -65,7 +74,11 @@ class Claimer:
                 self._outwait_locks(tx, batch)
             on_found()
 
-        return self._transact(take, limit, max_bytes, options)
+        try:
+            return self._transact(take, limit, max_bytes, options)
+        except _Undecodable:
+            fuse = False  # so that each row can be read by itself
+            return self._transact(take, limit, max_bytes, options)
 
     def claim_suspect(self, **options: Any) -> Batch:
         """Claim the first of `suspects`, by itself."""
@@ -89,11 +102,12 @@ class Claimer:
             with self._lock:
                 if tried:
                     self._forget_place()
-                tried.append(batch := Batch(limit, size))
+                tried.append(batch := Batch(self._ledger.rows, limit, size))
                 take(tx, batch)
                 self._full_at = -math.inf if batch.room else time.monotonic()
-            if batch.keys:
-                batch.rows = self._ledger.rows.load(tx, batch.keys)
+            if unread := batch.keys[len(batch.rows) :]:
+                batch.rows += batch.source.load(tx, unread)
+            batch.loaded = True
             return batch
 
         batch = None
@@ -104,7 +118,7 @@ class Claimer:
             if batch is None:
                 self.rewind()
             for each in tried:
-                if each is not batch and each.rows:
+                if each is not batch and each.loaded and each.keys:
                     self._abandon(each)  # its commit may have landed, and the reply been lost
 
     def rewind(self) -> None:
@@ -121,6 +135,7 @@ class Claimer:
         if survey and self._surveyed:
             self._check_spellings(tx)
         self._now = ledger.now(tx, within=0 if fresh else 0.1)
+        batch.horizon = batch.horizon or ledger.horizon
         params = ledger.window(tx, self._now) | ledger.lease(batch.token)
         self._ledger_unread |= rewind
         if self._mixed or (self._unordered and self.top.costly):
@@ -151,25 +166,49 @@ class Claimer:
 
     def _page(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> int:
         """Claim from the next candidates, and return how many there were."""
-        sql, cursor = self._ledger.sql, self._cursor
+        sql, cursor, found = self._ledger.sql, self._cursor, None
         if not self._stock:
-            ahead = _STREAK if self._streak > _STREAK and not sql.fused else 0
             started, scan = time.monotonic(), cursor.scan
-            place = {"at": cursor.at} | ({} if cursor.key is None else sql.one(cursor.key))
-            limits = {"limit": max(batch.room, ahead), "bytes": min(batch.bytes, 1e18)}
-            self._stock += tx.rows(sql.fused.get(scan) or sql.peek[scan], params | place | limits)
+            place = params | {"at": cursor.at} | ({} if cursor.key is None else sql.one(cursor.key))
+            if batch.fuse and batch.source.fused:
+                found = self._take_fused(tx, batch, place)
+            else:
+                limit = max(batch.room, _STREAK if self._streak > _STREAK else 0)
+                self._stock += tx.rows(sql.peek[scan], place | {"limit": limit})
             if scan == "top":
                 self.top.ran(started)
-        if not self._stock:
+        if not (found := found or self._take(tx, batch, params)):
             return 0
-        found = self._take(tx, batch, params, self._stock[0][-1] if sql.fused else None)
         at = len(sql.table.keys)
         previous = found[-2][at] if len(found) > 1 else cursor.at
         cursor.advance(found[-1][at], sql.keys_of(found[-1:])[0], previous)
         return len(found)
 
-    def _take(self, tx: Tx, batch: Batch, params: dict[str, Any], won: int | None) -> list[Any]:
-        """Claim as much of the stock as fits, and return it. `won` counts any already inserted."""
+    def _take_fused(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> Sequence[Any]:
+        """Claim the next candidates and return them or, if they are too large, stock them."""
+        sql, rows = self._ledger.sql, batch.source
+        limits = {"limit": batch.room, "bytes": min(batch.bytes, 1e18)}
+        version = sql.version and tx.scalar(sql.version)
+        try:
+            found = tx.rows(rows.fused[self._cursor.scan], params | limits)
+        except Exception as error:
+            raise _Undecodable if is_undecodable(error) else error from None
+        width = len(sql.table.keys)
+        keys, sizes = sql.keys_of(found), list(map(itemgetter(width + 1), found))
+        if not found or sum(sizes) > batch.bytes:
+            self._stock += found
+            return []
+        batch.bytes -= sum(sizes)
+        if (won := found[0][width + 2]) is None:
+            won = self._insert(tx, keys, params)
+        current = not sql.version or version == tx.scalar(sql.version)
+        if current and won == len(keys) and len(batch.rows) == len(batch.keys):
+            batch.rows += rows.adopt(tx, keys, sizes, found, width + 3)
+        self._add(tx, batch, keys, won)
+        return found
+
+    def _take(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> list[Any]:
+        """Claim as much of the stock as fits, and return it."""
         sql, stock = self._ledger.sql, self._stock
         found, size = [], len(sql.table.keys) + 1
         for _ in range(min(batch.room, len(stock))):
@@ -177,16 +216,22 @@ class Claimer:
             batch.bytes -= row[size]
             if batch.bytes <= 0:
                 break
-        keys = sql.keys_of(found)
-        if won is None:
-            tx.write()
-            won = tx.count(sql.insert, sql.many(keys, **params, unreadable=0))
-        if won < len(keys):
+        if keys := sql.keys_of(found):
+            self._add(tx, batch, keys, self._insert(tx, keys, params))
+        return found
+
+    def _insert(self, tx: Tx, keys: list[Key], params: dict[str, Any]) -> int:
+        sql = self._ledger.sql
+        tx.write()
+        return tx.count(sql.insert, sql.many(keys, **params, unreadable=0))
+
+    def _add(self, tx: Tx, batch: Batch, keys: list[Key], inserted: int) -> None:
+        """Add the candidates that were won. Unless all got new entries, look at each in turn."""
+        if inserted < len(keys):
             self._streak = 0  # with rivals about, a stock goes stale at once
             keys = revisit(self._ledger, tx, batch, keys, self.suspects)
             self._ledger_unread = True  # it may have granted a grace, whose end is worth waking for
         batch.keys += keys
-        return found
 
     def _skip_held(self, tx: Tx, params: dict[str, Any]) -> None:
         """Nothing more is free, so later polls can start behind the last held or parked row."""
@@ -217,7 +262,7 @@ class Claimer:
             self._stock = deque(tx.rows(query, params | {"limit": _SORTED_AHEAD}))
             self.top.ran(started)
         while batch.room and self._stock:
-            self._take(tx, batch, params, None)
+            self._take(tx, batch, params)
 
     def next_due(self, horizon: float, **options: Any) -> float:
         """Seconds until a claim may next find something, at most `horizon`."""

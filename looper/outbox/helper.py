@@ -11,7 +11,7 @@ from sqlalchemy import Engine, Row, Table, event
 
 from looper import options
 from looper.errors import LooperError
-from looper.outbox.claim import Claim, issue
+from looper.outbox.claim import Claim, Ticket, issue
 from looper.outbox.engines import Database, resolve, single_connection
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
@@ -71,7 +71,7 @@ def take(keeper: Keeper, limit: int) -> Claims[Any]:
         suspect = bool(claimer.suspects)
         batch = claimer.claim_suspect() if suspect else claimer.claim(limit, thorough=True)
         keeper.outage.passed("claim")
-        claims: Claims[Any] = Claims(map(Claim, issue(keeper, batch)))
+        claims: Claims[Any] = Claims(Claim(Ticket(*stub)) for stub in issue(keeper, batch))
         if len(claims) < len(batch.keys):
             keeper.sync()
         if claimer.suspects and not suspect:

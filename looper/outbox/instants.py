@@ -101,8 +101,8 @@ def spell(now: float, like: object, zone: tzinfo) -> str | int | float:
     moment = datetime.fromtimestamp(now, (parse(like).tzinfo if suffix else None) or zone)
     if not separator:
         return moment.date().isoformat()
-    digits = f".{moment.microsecond:06}".ljust(len(fraction), "0")[: len(fraction)]
-    return f"{moment:%Y-%m-%d}{separator}{moment:%H:%M:%S}{digits}{suffix}"
+    width = len("2000-01-01 00:00:00") + len(fraction)
+    return moment.isoformat(separator, "microseconds")[:26].ljust(width, "0")[:width] + suffix
 
 
 def pattern(like: str) -> str:

@@ -24,7 +24,7 @@ from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome
 from looper.outbox.settling import Report, settle
 
 _LINGER_SECONDS = 2
-_GATHER_SECONDS = 0.01
+_TRICKLE, _GATHER_SECONDS = 100, 0.01
 _RETRY_SECONDS = 0.02, 0.5
 _active: set["Keeper"] = set()
 
@@ -37,10 +37,29 @@ class Hold:
     token: int
     keys: set[Key]
     orm: bool
+    horizon: Any
+    present: Callable[[Any], Any]
+    attempts: dict[Key, int]
     claimed_at: float = field(default_factory=time.monotonic)
     renewed_at: float = field(default_factory=time.monotonic)
     entered: set[Key] = field(default_factory=set)  # by `with claim`
     doubtful: bool = False
+    _finished: list[Key] = field(default_factory=list)
+    _queued: bool = False
+
+    def deliver(self, key: Key) -> None:
+        """Submit the usual outcome. The settler hears of it once, however many rows follow."""
+        self._finished.append(key)
+        if not self._queued:
+            self._queued = True
+            self.keeper.submit(self)
+
+    def collect(self) -> dict[Key, Outcome]:
+        """Take the outcomes given to `deliver`."""
+        self._queued = False  # first, so that a key which comes too late queues it again
+        keys = self._finished[:]
+        del self._finished[: len(keys)]
+        return dict.fromkeys(keys, DELIVERED)
 
 
 Work = dict[Hold, dict[Key, Outcome]]
@@ -55,6 +74,7 @@ class Keeper:
         self.on_settled: Callable[[], None] = lambda: None
         self.on_failure: Callable[[Any, Any, bool], None] = lambda row, error, parked: None
         self.dropped = False  # a claim was given back since the last `sync`
+        self.pace = 0.0  # rows a second, in the last write of more than a trickle
         self.pid = os.getpid()
         self._holds: dict[int, Hold] = {}
         self._lock = threading.Lock()
@@ -62,11 +82,20 @@ class Keeper:
         self._deferred: Work = defaultdict(dict)
         # A SimpleQueue, because a claim's __del__ puts to it from anywhere.
         self._queue: SimpleQueue[Any] = SimpleQueue()
-        self.submit: Callable[[tuple[Hold, Key, Outcome]], None] = self._queue.put
+        self.submit: Callable[[tuple[Hold, Key, Outcome] | Hold], None] = self._queue.put
         ledger.held = self._held
 
     def hold(self, batch: Batch) -> Hold:
-        hold = Hold(self, batch.token, set(batch.keys), self.ledger.spec.mapper is not None)
+        orm = self.ledger.spec.mapper is not None
+        hold = Hold(
+            self,
+            batch.token,
+            set(batch.keys),
+            orm,
+            batch.horizon,
+            batch.source.present,
+            batch.attempts,
+        )
         if hold.keys:
             with self._lock:
                 self._holds[hold.token] = hold
@@ -165,11 +194,13 @@ class Keeper:
                         self._threads = False
                         _active.discard(self)
                         return over.set()
-            self._pass(self._drain(items))
+            started = time.perf_counter()
+            if (count := self._pass(self._drain(items))) >= _TRICKLE:
+                self.pace = count / (time.perf_counter() - started)
             pause = min(pause * 1.5, _RETRY_SECONDS[1]) if self._deferred else _RETRY_SECONDS[0]
             if self.outage.since is not None and self._deferred:
                 time.sleep(pause / 2)
-            elif len(items) < 100 and self._holds:
+            elif count < _TRICKLE and self._holds:
                 # Let a trickle gather: a transaction for each row would take the handlers' CPU.
                 time.sleep(_GATHER_SECONDS)
 
@@ -177,15 +208,19 @@ class Keeper:
         items += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
         return items
 
-    def _pass(self, items: Iterable[Any]) -> None:
+    def _pass(self, items: Iterable[Any]) -> int:
+        """Try the new outcomes and those that were put off. Returns how many were new."""
         work: Work = defaultdict(dict, {h: dict(o) for h, o in self._deferred.items()})
         waiting = []
         for item in items:
             if type(item) is tuple:
                 # The first word counts: an exit gives back rows whose outcome is on its way.
                 work[item[0]].setdefault(item[1], item[2])
+            elif type(item) is Hold:
+                work[item].update(item.collect())
             else:
                 waiting.append(item)
+        count = sum(map(len, work.values())) - sum(map(len, self._deferred.values()))
         deferred: Work = defaultdict(dict)
         for hold, outcomes in work.items():
             retry, report = self._settle(hold, outcomes, wait=0.05)
@@ -199,6 +234,7 @@ class Keeper:
         self.on_settled()
         for done in waiting:
             done.set()
+        return count
 
     def _settle(
         self, hold: Hold, outcomes: dict[Key, Outcome], **options: Any
@@ -214,7 +250,9 @@ class Keeper:
                 outcome.session.settle(hold.token, outcome, report)
         try:
             if plain:
-                settle(self.ledger, hold.token, plain, report, **options)
+                # Not for long: transaction ids wrap round, and mean nothing on another server.
+                horizon = hold.horizon if time.monotonic() - hold.claimed_at < 1 else None
+                settle(self.ledger, hold.token, plain, report, horizon, **options)
             self.outage.passed("settle")
         except Exception as error:
             self.outage.failed("settle", error)

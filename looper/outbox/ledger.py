@@ -55,6 +55,7 @@ class Ledger:
         self.expiry, self.grace = spec.lease * 2 / 3, spec.lease / 3
         self.held: Callable[[], dict[int, list[Key]]] = dict
         self.like: Any = None  # a stored `scheduled_at`, to show how the others are spelt
+        self.horizon: Any = None  # as of the last reading of the clock
         self._read_only = read_only
         self._clock = (-math.inf, 0.0)
         self._repairing = threading.Lock()
@@ -73,12 +74,14 @@ class Ledger:
         link = self.link
         table = link.run(lambda tx: Description(self.spec, link.dialect, tx.connection))
         sql = Statements(table, ":clock" if link.shared else link.dialect.clock)
-        self.sql, self.rows, self.label = sql, Rows(sql), table.label
+        rows = Rows(sql)
+        if not self._read_only:
+            link.run(rows.prepare)
+        self.sql, self.rows, self.label = sql, rows, table.label
         self.exists = link.run(self._has_ledger)
         if self._read_only:
             return
         link.run(lambda tx: check_values(tx, sql))
-        link.run(lambda tx: self.rows.fetch(tx, []))
         if not self.exists:
             self._create()
         self._mark_like = link.run(lambda tx: mark_spelling(tx, sql))
@@ -163,7 +166,10 @@ class Ledger:
             return self.link.clock()
         read_at, reading = self._clock
         if time.monotonic() - read_at >= within:
-            reading = float(tx.scalar(f"SELECT {self.sql.clock}"))
+            ((reading, self.horizon),) = tx.rows(
+                f"SELECT {self.sql.clock}, {self.sql.dialect.horizon}"
+            )
+            reading = float(reading)
             self._clock = time.monotonic(), reading
             return reading
         return reading + time.monotonic() - read_at
@@ -216,7 +222,7 @@ class Ledger:
                 if entry is None or entry.token != token:
                     return None
                 self.note_edit(tx, key)  # or the version about to run would pass for a new row
-            return self.rows.load(tx, [key])[0]
+            return self.rows.read(tx, key)
 
         return self.run(read)
 

@@ -52,6 +52,10 @@ class Tx:
         """Run a write, and return how many rows it matched."""
         return int(self._guard(self._execute, sql, params or {}, False))
 
+    def type_codes(self) -> list[Any]:
+        """The driver's types for the columns of the last query."""
+        return [column[1] for column in self._link.dialect.cursor(self.connection).description]
+
     def commit(self) -> None:
         self._guard(raw(self.connection).commit)
 
@@ -76,7 +80,7 @@ class Tx:
 
     def write(self) -> None:
         """Call before the first write, and before the reads that it depends on."""
-        self._link.dialect.before_writing(self.connection)
+        self._guard(self._link.dialect.before_writing, self.connection)
 
 
 class Link:

@@ -38,10 +38,11 @@ class PrivateLink(Link):
         self.patience = max(lease, 5)
         self._overdue: Callable[[float], bool] | None = None
         self._idle: list[Line] = []
-        self._room = threading.BoundedSemaphore(_CONNECTIONS)
         self._longer: dict[str, float] = {}  # patience, for jobs that have run out of it
-        # SQLite makes a second writer sleep and poll; within a process, take turns instead.
-        self._turn = threading.Lock() if isinstance(self.dialect, SQLite) else None
+        # SQLite makes a second writer sleep and poll, and each commit empties the page cache of
+        # every other connection. So within a process, take turns on one.
+        self._sqlite = isinstance(self.dialect, SQLite)
+        self._room = threading.Lock() if self._sqlite else threading.Semaphore(_CONNECTIONS)
 
     def run(
         self,
@@ -126,18 +127,16 @@ class PrivateLink(Link):
         connection = line.connection
         line.since, line.overdue = time.monotonic(), late
         try:
-            with contextlib.nullcontext() if urgent or not self._turn else self._turn:
-                try:
-                    self.dialect.begin(connection)
-                    result = work(tx := Tx(self, connection))
-                    if urgent and self._turn:
-                        self._insist(tx)
-                    else:
-                        tx.commit()
-                    return result
-                except BaseException:
-                    _roll_back(connection)
-                    raise
+            self.dialect.begin(connection)
+            result = work(tx := Tx(self, connection))
+            if urgent and self._sqlite:
+                self._insist(tx)
+            else:
+                tx.commit()
+            return result
+        except BaseException:
+            _roll_back(connection)
+            raise
         finally:
             line.overdue, line.since = None, time.monotonic()
             if connection.invalidated:

@@ -41,7 +41,7 @@ def revisit(
             ledger.note_edit(tx, key)
         if entry.token is None and entry.expired:
             if entry.deaths >= SUSPECT:
-                most = spec_for(ledger.spec, ledger.rows.load(tx, [key])[0]).max_attempts
+                most = spec_for(ledger.spec, ledger.rows.read(tx, key)).max_attempts
                 if entry.deaths > SUSPECT and entry.attempts >= most:
                     batch.doomed[key] = GiveUp(f"{DIED}, {entry.deaths} times in a row")
                 elif suspects is not None:

@@ -1,17 +1,17 @@
 """Load claimed rows as the user declared them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from sqlalchemy import Column, Date, DateTime, Integer, Numeric, String, result_tuple, select, text
+from sqlalchemy import Column, Numeric, result_tuple, select, text
 from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.errors import ConfigError, LooperError
 from looper.outbox.dialects.base import Key
 from looper.outbox.dialects.sqlite import AnyTime
 from looper.outbox.link import Tx
-from looper.outbox.statements import Statements
+from looper.outbox.statements import SMALL_ROW, Statements
 
 
 class UnreadableRow(LooperError):
@@ -53,21 +53,35 @@ class Rows:
             self._query = select(mapper).options(lazyload("*"))
             self._key_of = attrgetter(*(mapper.get_property_by_column(key).key for key in keys))
         self._query = self._query.where(text(sql.among))
-        # Where no value needs converting, SQLAlchemy has nothing to add but time.
-        self._direct = None
-        columns = list(table.declared.c)
-        if mapper is None and all(_is_as_given(column, dialect) for column in columns):
-            names = ", ".join(map(table.column, columns))
-            self._direct = f"SELECT {names} FROM {table.name} WHERE {sql.among}"
-            self._make_row = result_tuple([str(c.name) for c in columns], [(c,) for c in columns])
         self._reader = table.spec.reader(sql.dialect.engine, sql.among)
         if self._reader:
             self._key_of = attrgetter("pk")
+        # The columns to read straight from the driver, where SQLAlchemy has only time to add.
+        plain = mapper is None and self._reader is None
+        columns = list(table.declared.c)
+        self._columns = columns if plain and all(_is_plain(c, dialect) for c in columns) else []
+        names = ", ".join(map(table.column, self._columns))
+        self._direct = f"SELECT {names} FROM {table.name} WHERE {sql.among}"
+        make_row = result_tuple([str(c.name) for c in columns], [(c,) for c in columns])
+        # From what `load` gives to what a handler gets.
+        self.present: Callable[[Any], Any] = make_row if self._columns else lambda row: row
+        self._converters: list[Any] = []
+        self.fused = sql.fused(self._columns)
         self.lazy = mapper is not None and bool(
             mapper.relationships
             or len(mapper.self_and_descendants) > 1
             or any(column.deferred for column in mapper.column_attrs)
         )
+
+    def prepare(self, tx: Tx) -> None:
+        """Load no rows, to show any mistake, and to learn the types that the driver gives."""
+        self.fetch(tx, [])
+        if self._columns:
+            dialect = tx.connection.dialect
+            self._converters = [
+                column.type.dialect_impl(dialect).result_processor(dialect, code)
+                for column, code in zip(self._columns, tx.type_codes(), strict=True)
+            ]
 
     def public_key(self, key: Key) -> Any:
         """A key as the user's types give it or, if they can't, as it is stored."""
@@ -78,6 +92,11 @@ class Rows:
 
     def stored_key(self, key: Any) -> Key:
         return _convert(self._encoders, key)
+
+    def read(self, tx: Tx, key: Key) -> Any:
+        """Return one row as a handler gets it, or an `UnreadableRow`."""
+        (row,) = self.load(tx, [key])
+        return row if isinstance(row, UnreadableRow) else self.present(row)
 
     def load(self, tx: Tx, keys: Collection[Key]) -> list[Any]:
         """Return the rows in the order of `keys`, with an `UnreadableRow` for each bad one."""
@@ -91,9 +110,7 @@ class Rows:
             )
             return [by_key[key] for key in wanted]
         except Exception as error:
-            if isinstance(error, DBAPIError) and not (
-                isinstance(error, DataError) or "Could not decode" in str(error.orig)
-            ):
+            if not is_undecodable(error):
                 raise
             if len(keys) > 1:
                 return [row for key in keys for row in self.load(tx, [key])]
@@ -106,14 +123,38 @@ class Rows:
     def fetch(self, tx: Tx, keys: Collection[Key]) -> Any:
         if self._reader:
             return self._reader(tx.connection, self._sql.many(keys))
-        if self._direct:
-            return list(map(self._make_row, tx.rows(self._direct, self._sql.many(keys))))
+        if self._columns:
+            return self._decode(tx.rows(self._direct, self._sql.many(keys)))
         if self._mapper is None:
             return tx.connection.execute(self._query, self._sql.many(keys)).all()
         from sqlalchemy.orm import Session
 
         with Session(tx.connection, join_transaction_mode="rollback_only") as session:
             return session.scalars(self._query, self._sql.many(keys)).all()
+
+    def adopt(
+        self, tx: Tx, keys: list[Key], sizes: list[int], found: Sequence[Any], skip: int
+    ) -> list[Any]:
+        """As `load`, from the result of `fused`. Gives no rows if they need a load of their own."""
+        try:
+            rows = self._decode(found, skip) if self._columns else []
+        except Exception:
+            return []  # the load will find the row that is at fault
+        if rows and max(sizes) > SMALL_ROW:
+            large = [n for n, size in enumerate(sizes) if size > SMALL_ROW]
+            for n, row in zip(large, self.load(tx, [keys[n] for n in large]), strict=True):
+                rows[n] = row
+        return rows
+
+    def _decode(self, rows: Sequence[Any], skip: int = 0) -> list[Any]:
+        """Convert the driver's values, which follow `skip` others in each row."""
+        if not any(self._converters):
+            return list(map(itemgetter(slice(skip, None)), rows))
+        columns = []
+        for n, convert in enumerate(self._converters, skip):
+            values = map(itemgetter(n), rows)
+            columns.append(map(convert, values) if convert else values)
+        return list(zip(*columns, strict=True))
 
     def _culprit(self, tx: Tx, keys: Collection[Key]) -> str:
         for column in self._sql.table.declared.c:
@@ -125,15 +166,17 @@ class Rows:
         return "the row"
 
 
-def _is_as_given(column: Column[Any], dialect: Any) -> bool:
-    """Whether the driver's value is the one that the handler should get."""
-    kind = column.type.dialect_impl(dialect)
-    return (
-        column.key == column.name
-        and isinstance(kind, Integer | String | Date | DateTime)
-        and kind.column_expression(column) is None
-        and kind.result_processor(dialect, None) is None
+def is_undecodable(error: Exception) -> bool:
+    """Whether an error in reading rows may be the doing of one value."""
+    return not isinstance(error, DBAPIError) or (
+        isinstance(error, DataError) or "Could not decode" in str(error.orig)
     )
+
+
+def _is_plain(column: Column[Any], dialect: Any) -> bool:
+    """Whether a column is selected by its name alone, and goes by that name in the row."""
+    kind = column.type.dialect_impl(dialect)
+    return column.key == column.name and kind.column_expression(column) is None
 
 
 def _convert(converters: list[Any], key: Any) -> Any:

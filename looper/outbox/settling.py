@@ -37,12 +37,22 @@ class _Ignored(Exception):
 
 
 def settle(
-    ledger: Ledger, token: int, outcomes: dict[Key, Outcome], report: Report, **options: Any
+    ledger: Ledger,
+    token: int,
+    outcomes: dict[Key, Outcome],
+    report: Report,
+    horizon: Any = None,
+    **options: Any,
 ) -> None:
-    """Write outcomes that carry no session. An outage raises."""
+    """Write outcomes that carry no session. An outage raises.
+
+    A row that was last written before `horizon` is taken to be as it was claimed.
+    """
     if all(outcome is DELIVERED for outcome in outcomes.values()):
         try:
-            _run(ledger, lambda tx: _mark_all(ledger, tx, token, outcomes), report, options)
+            _run(
+                ledger, lambda tx: _mark_all(ledger, tx, token, outcomes, horizon), report, options
+            )
             return
         except (_Touched, Busy):
             pass
@@ -77,12 +87,14 @@ def _run(ledger: Ledger, work: Any, report: Report, options: dict[str, Any]) -> 
         raise
 
 
-def _mark_all(ledger: Ledger, tx: Tx, token: int, outcomes: dict[Key, Outcome]) -> None:
+def _mark_all(
+    ledger: Ledger, tx: Tx, token: int, outcomes: dict[Key, Outcome], horizon: Any
+) -> None:
     """The usual case, in two statements. Any surprise rolls both back."""
     sql = ledger.sql
-    params = sql.many(outcomes, token=token, **ledger.mark(tx))
+    params = sql.many(outcomes, token=token, horizon=horizon, **ledger.mark(tx))
     tx.write()
-    mark, forget = sql.quick
+    mark, forget = sql.quick_one if len(outcomes) == 1 else sql.quick
     impatient = sql.dialect.without_waiting(mark)
     if impatient is None and len(ledger.lock(tx, outcomes)) < len(outcomes):
         raise _Touched

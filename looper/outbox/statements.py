@@ -13,6 +13,7 @@ from looper.outbox.dialects.postgresql import PostgreSQL
 from looper.outbox.table import Description
 from looper.outbox.times import Times, times_for
 
+SMALL_ROW = 2000
 _FIXED_SIZE = (Integer, Numeric, Float, Boolean, Enum, Uuid, *identity.TIMES)
 
 
@@ -52,6 +53,7 @@ class Statements:
             f"({self.times.sql} IS NOT NULL AND {self.times.passed})" if self.times else "(1 = 1)"
         )
         self.size = self._size()
+        self.version = dialect.version(table.real.schema)
 
         self._by_key = f"{table.name} {dialect.by_key} WHERE {self.among}"
         self._claims()
@@ -85,8 +87,7 @@ class Statements:
         sizes = [
             f"coalesce({self.dialect.size(self.table.column(column), column)}, 0)"
             for column in self.table.real.c
-            if not isinstance(column.type, _FIXED_SIZE)
-            and (getattr(column.type, "length", None) or 1000) >= 1000
+            if _may_be_large(column)
         ]
         return " + ".join(sizes) or "0"
 
@@ -146,23 +147,7 @@ class Statements:
             f"AND {self.still_pending} AND {table.where} AND coalesce({self.due}, :unreadable = 1) "
             + self.dialect.lock_rows
         )
-        self.fused = {}
-        if isinstance(self.dialect, PostgreSQL):
-            names = ", ".join(self._key_names)
-            extra = f", {self.seen} AS seen, {self.digest} AS digest, {self.due} AS due"
-            for name in scans.keys() - {"sorted"}:
-                # The candidates' subquery read an older snapshot: only the insert says who won.
-                self.fused[name] = (
-                    "WITH found AS MATERIALIZED ("
-                    f"{self._candidates(*scans[name], extra)} {self.dialect.lock_rows}), "
-                    "fitting AS MATERIALIZED (SELECT * FROM "
-                    "(SELECT *, sum(looper_size) OVER (ROWS UNBOUNDED PRECEDING) AS bytes "
-                    "FROM found) f WHERE bytes - looper_size < :bytes), "
-                    f"won AS (INSERT {into} {names}, seen, digest, {held} FROM fitting "
-                    "WHERE due ON CONFLICT DO NOTHING RETURNING 1) "
-                    f"SELECT {names}, looper_at, looper_size, (SELECT count(*) FROM won) "
-                    "FROM fitting"
-                )
+        self._scans, self._into, self._held = scans, into, held
 
         self.lock = (
             f"SELECT {self.keys}, {self.still_pending} AND {table.where}, {self.due} "
@@ -211,6 +196,49 @@ class Statements:
         )
         self.renew = update(f"flagged = 0, held_until = {clock} + :expiry", "token = :token")
 
+    def fused(self, columns: list[Column[Any]]) -> dict[str, str]:
+        """Each scan, made to do more. After a candidate's own values come two things.
+
+        The first is how many of the candidates were claimed. Only PostgreSQL tries to, and only if
+        together they fit in `:bytes`; otherwise it is NULL. The second is the row's `columns`,
+        which are not to be trusted if its size is over `SMALL_ROW`.
+        """
+        named = [self.table.column(column) for column in columns]
+        if self.version:
+            large = {c.name.lower() for c in self.table.real.c if _may_be_large(c)}
+            values = [
+                f"CASE WHEN {self.dialect.size(name, column)} <= {SMALL_ROW} THEN {name} END"
+                if column.name.lower() in large
+                else name
+                for name, column in zip(named, columns, strict=True)
+            ]
+            extra = "".join(f", {value}" for value in ["NULL", *values])
+            return {name: self._candidates(*scan, extra) for name, scan in self._scans.items()}
+        if not isinstance(self.dialect, PostgreSQL):
+            return {}  # nothing would keep the rows from changing before they are claimed
+        names, fits = ", ".join(self._key_names), "(SELECT fits FROM total)"
+        extra = f", {self.seen} AS seen, {self.digest} AS digest, {self.due} AS due"
+        extra += "".join(f", {name} AS value_{n}" for n, name in enumerate(named))
+        values = [
+            f"CASE WHEN {fits} THEN (SELECT count(*) FROM won) END",
+            *(
+                f"CASE WHEN looper_size <= {SMALL_ROW} THEN value_{n} END"
+                for n in range(len(named))
+            ),
+        ]
+        return {
+            name: (
+                "WITH found AS MATERIALIZED ("
+                f"{self._candidates(*scan, extra)} {self.dialect.lock_rows}), "
+                "total AS (SELECT sum(looper_size) <= :bytes AS fits FROM found), "
+                # The candidates' subquery read an older snapshot: only the insert says who won.
+                f"won AS (INSERT {self._into} {names}, seen, digest, {self._held} FROM found "
+                f"WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
+                f"SELECT {names}, looper_at, looper_size, {', '.join(values)} FROM found"
+            )
+            for name, scan in self._scans.items()
+        }
+
     def _settlements(self) -> None:
         table, dialect = self.table, self.dialect
         value = self.marks.mark_sql if self.marks else table.done
@@ -227,15 +255,22 @@ class Statements:
                 f"STRAIGHT_JOIN {self.ledger} _entry {dialect.by_key} "
                 f"ON {self.same} WHERE {self.among}"
             )
-        # These two settle rows that are still held and unchanged, if both match every one.
+        # Each pair settles rows that are still held and unchanged, if both match every one.
         if dialect.by_key:
             untouched = f"_entry.token = :token AND NOT {self.changed}"
             self.quick = self.mark, f"{self.forget} AND {untouched}"
-        else:
-            self.quick = (
-                f"{self.mark} AND {self.entry(f'NOT {self.changed}')}",
-                f"{self.forget} AND token = :token",
+            # One key is never scanned for, and the join would take longer to plan than to run.
+            self.quick_one = (
+                self.mark,
+                f"DELETE FROM {self.ledger} WHERE {self.among_entries} AND token = :token "
+                f"AND (seen, digest) = (SELECT {self.seen}, {self.digest} FROM {self._by_key})",
             )
+        else:
+            unchanged = self.entry(f"NOT {self.changed}")
+            if table.untouched:
+                unchanged = f"({table.untouched} OR {unchanged})"
+            self.quick = f"{self.mark} AND {unchanged}", f"{self.forget} AND token = :token"
+            self.quick_one = self.quick
         self.forget_one = f"DELETE FROM {self.ledger} WHERE {self.one_entry}"
         # The token goes, or a late renewal would shorten the wait or un-park the row.
         self.put_back = (
@@ -260,6 +295,11 @@ class Statements:
         if self.dialect.engine.driver != "psycopg2":
             return keys
         return [tuple(map(_hashable, k)) if width > 1 else _hashable(k) for k in keys]
+
+
+def _may_be_large(column: Column[Any]) -> bool:
+    limit = getattr(column.type, "length", None) or 1000
+    return limit >= 1000 and not isinstance(column.type, _FIXED_SIZE)
 
 
 def _hashable(value: Any) -> Any:

@@ -57,6 +57,7 @@ class Description:
                     "it takes integer, text, UUID, binary and time keys"
                 )
         self.recycles_keys = dialect.recycles_keys(connection, self.real)
+        self.untouched = dialect.untouched(connection, self.name)
         self.ledger = ledger_table(MetaData(), self.real, schema, self.keys, self.delivered.name)
         self.where = self._where()
         self._pending, self.done = self._marks()

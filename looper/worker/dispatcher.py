@@ -6,22 +6,25 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from looper.control import Control
 from looper.outbox.batch import Batch
-from looper.outbox.claim import FRESH_SECONDS, Ticket, issue
+from looper.outbox.claim import FRESH_SECONDS, Stub, Ticket, issue
 from looper.outbox.keeper import Keeper
 from looper.worker.slots import Slots
 
-MAX_AHEAD = 1000
+# A large batch has the first of these many rows. It has up to the second if the database can
+# record them within `_RECORD_SECONDS`, since until then a crash would have them run again.
+LARGE, LARGEST = 1000, 2000
+_RECORD_SECONDS = 0.025
 MAX_BYTES = 4_000_000
 # Rows are claimed ahead only if the slots will get to them within about this long.
 _AHEAD_SECONDS = 0.03
 _SLOW_SECONDS = 0.05
 
-Claimed = tuple[Batch, list[Ticket]]
+Claimed = tuple[Batch, list[Stub]]
 
 
 class Dispatcher:
@@ -55,9 +58,9 @@ class Dispatcher:
         if self._suspect and self._suspect[0].key not in self._suspect[0].hold.keys:
             self._suspect = None
         # Finished rows that aren't recorded yet would run again after a crash: bound them.
-        unsettled = keeper.holding - busy
-        if unsettled > 3 * MAX_AHEAD:
-            return FRESH_SECONDS
+        unsettled = keeper.holding - busy - self._arrived()
+        if unsettled > 3 * LARGE:
+            return min(waiting, FRESH_SECONDS)
         if (free <= 0 and len(slots.ready) > slots.low_water) or (
             self._suspect and self._suspect[1]
         ):
@@ -72,24 +75,25 @@ class Dispatcher:
             if busy and next(iter(claimer.suspects.values())):
                 return min(waiting, sleep)  # let the slots empty for its last attempt
             batch = claimer.claim_suspect(**self._options)
-            self._give(tickets := issue(keeper, batch))
-            self._suspect = (tickets[0], batch.alone) if tickets else None
+            self._give(stubs := issue(keeper, batch))
+            self._suspect = (Ticket(*stubs[0]), batch.alone) if stubs else None
             return 0
         idle = not (busy or unsettled or self._coming)
         claim: Callable[[], Claimed] = functools.partial(self._claim, want, thorough and idle)
-        if self._racing and want >= MAX_AHEAD:
+        if self._racing and want >= LARGE:
             # One claim reads its rows and commits while the next looks for more.
             before, self._found = self._found, threading.Event()
-            self._coming.append(self._claimers.submit(self._claim_after, before, self._found, want))
+            args = list(self._coming), before, self._found, want
+            self._coming.append(self._claimers.submit(self._claim_after, *args))
             if len(self._coming) < 2:
                 return 0
             claim = self._coming.popleft().result
         elif self._coming:
             claim = self._coming.popleft().result
         self._racing = False
-        batch, tickets = claim()
-        self._racing = len(batch.keys) >= MAX_AHEAD
-        self._give(tickets)
+        batch, stubs = claim()
+        self._racing = len(batch.keys) >= LARGE
+        self._give(stubs)
         if batch.bytes <= 0:
             self._ahead = min(self._ahead, len(batch.keys))
         if (
@@ -105,8 +109,21 @@ class Dispatcher:
             claimer.tidy(**self._options)
         return min(waiting, claimer.next_due(sleep, **self._options))
 
-    def _claim_after(self, before: threading.Event, found: threading.Event, limit: int) -> Claimed:
+    def _arrived(self) -> int:
+        """How many rows the overlapping claims hold, which have yet to go to the slots."""
+        claims = (each.result() for each in self._coming if each.done() and not each.exception())
+        return sum(len(stubs) for _, stubs in claims)
+
+    def _claim_after(
+        self,
+        earlier: list[Future[Claimed]],
+        before: threading.Event,
+        found: threading.Event,
+        limit: int,
+    ) -> Claimed:
         before.wait()  # or the later batch could get the older rows
+        if self._keeper.claimer.top.left() <= 0:
+            wait(earlier)  # from the top, it would race with them for their own rows
         try:
             return self._claim(limit, False, on_found=found.set)
         finally:
@@ -119,10 +136,10 @@ class Dispatcher:
         )
         return batch, issue(self._keeper, batch)
 
-    def _give(self, tickets: list[Ticket]) -> None:
-        self._allowance -= len(tickets)
+    def _give(self, stubs: list[Stub]) -> None:
+        self._allowance -= len(stubs)
         self._slots.low_water = int(min(self._ahead, self._fits / 2))
-        self._slots.give(tickets)
+        self._slots.give(stubs)
 
     def take_back(self) -> None:
         """Give back every row that has not started."""
@@ -130,8 +147,8 @@ class Dispatcher:
         self._slots.take_back()
         while self._coming:
             if (coming := self._coming.popleft()).exception() is None:
-                for ticket in coming.result()[1]:
-                    ticket.give_back()
+                for stub in coming.result()[1]:
+                    Ticket(*stub).give_back()
         # They are the oldest, so the next claim should find them first.
         self._keeper.sync()
         self._keeper.claimer.rewind()
@@ -144,7 +161,7 @@ class Dispatcher:
         """Claim further ahead while handlers are quick, and hand back rows stuck behind one."""
         slots = self._slots
         try:
-            stuck = time.monotonic() - slots.ready[0].hold.claimed_at > FRESH_SECONDS
+            stuck = time.monotonic() - slots.ready[0][0].claimed_at > FRESH_SECONDS
         except IndexError:
             stuck = False
         finished = sum(slot.finished for slot in slots.slots)
@@ -157,7 +174,8 @@ class Dispatcher:
             self._fits = (
                 len(slots.slots) * _AHEAD_SECONDS / max(each, 1e-9) if each < _SLOW_SECONDS else 0
             )
-            self._ahead = int(min(self._fits, MAX_AHEAD, max(2 * self._ahead, len(slots.slots))))
+            most = min(max(self._keeper.pace * _RECORD_SECONDS, LARGE), LARGEST)
+            self._ahead = int(min(self._fits, most, max(2 * self._ahead, len(slots.slots))))
         else:
             return
         self._measured = finished, seconds
@@ -165,7 +183,7 @@ class Dispatcher:
     def _allowed(self) -> tuple[int, float]:
         """How many rows `rate` lets start now, and how long until it lets one."""
         if self._rate is None:
-            return MAX_AHEAD + len(self._slots.slots), math.inf
+            return LARGEST + len(self._slots.slots), math.inf
         now = time.monotonic()
         earned = self._allowance + (now - self._allowed_at) * self._rate
         # A little may be saved up, or the time that each claim takes would be lost.

@@ -14,9 +14,9 @@ from queue import SimpleQueue
 from looper import log
 from looper.control import Control
 from looper.errors import ClaimLost, Postpone
-from looper.outbox.claim import FRESH_SECONDS, Ticket, current
+from looper.outbox.claim import FRESH_SECONDS, Stub, Ticket, current
 from looper.outbox.keeper import Keeper
-from looper.outbox.outcomes import DELIVERED, Kind, spec_for
+from looper.outbox.outcomes import Kind, spec_for
 from looper.worker.handler import Handler
 
 _SUPERVISE_SECONDS = 0.1
@@ -42,7 +42,7 @@ class Slots(abc.ABC):
     def __init__(self, count: int, handler: Handler, keeper: Keeper, control: Control) -> None:
         self.handler, self.keeper, self.control = handler, keeper, control
         self.slots = [Slot() for _ in range(count)]
-        self.ready: deque[Ticket] = deque()
+        self.ready: deque[Stub] = deque()
         self.low_water = 0  # ask for more when this many are left
         self._given = 0
         self._closing = False
@@ -55,16 +55,16 @@ class Slots(abc.ABC):
         """Tickets that are waiting or running."""
         return self._given - sum(slot.finished for slot in self.slots)
 
-    def give(self, tickets: list[Ticket]) -> None:
-        self._given += len(tickets)
-        self.ready.extend(tickets)
-        self._ring(len(tickets))
+    def give(self, stubs: list[Stub]) -> None:
+        self._given += len(stubs)
+        self.ready.extend(stubs)
+        self._ring(len(stubs))
 
     def take_back(self) -> None:
         """Give back every row that has not started."""
         with contextlib.suppress(IndexError):
             while True:
-                self.ready.pop().give_back()
+                Ticket(*self.ready.pop()).give_back()
                 self._given -= 1
 
     def close(self) -> None:
@@ -92,9 +92,10 @@ class Slots(abc.ABC):
         control = self.control
         while self.ready:
             try:
-                ticket = self.ready.popleft()
+                hold, key, row = self.ready.popleft()
             except IndexError:
                 break
+            ticket = Ticket(hold, key, row)
             if len(self.ready) == self.low_water:
                 control.wake()
             if not (control.stopping or control.paused):
@@ -174,7 +175,7 @@ class Threads(Slots):
         except BaseException as error:
             return self._conclude(ticket, error)
         if ticket.plain:
-            return self.keeper.submit((ticket.hold, ticket.key, DELIVERED))
+            return ticket.hold.deliver(ticket.key)
         self._conclude(ticket, None)
 
     def _supervise(self) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 from looper.control import Control
 from looper.outbox.claim import FRESH_SECONDS, Ticket, current
 from looper.outbox.keeper import Keeper
-from looper.outbox.outcomes import DELIVERED
 from looper.worker.handler import Handler
 from looper.worker.slots import Slot, Slots
 
@@ -95,7 +94,7 @@ class Tasks(Slots):
                 raise  # the slot itself was cancelled: no fault of the row's
             return await self._conclude_aside(ticket, error)
         if ticket.plain:
-            return self.keeper.submit((ticket.hold, ticket.key, DELIVERED))
+            return ticket.hold.deliver(ticket.key)
         await self._conclude_aside(ticket, None)
 
     async def _conclude_aside(self, ticket: Ticket, error: BaseException | None) -> None:

@@ -27,6 +27,7 @@ class Dialect(abc.ABC):
     drivers: ClassVar[dict[str, str]]  # the name in a URL, and what to install
     isolation = "READ COMMITTED"
     clock: str  # the database's time, in seconds since 1970
+    horizon = "NULL"  # a point in the database's history, for `untouched`
     lock_rows: str  # ends a SELECT, to lock its rows and skip those that are locked
     insert_new: str  # turns `{}`, an INTO ... SELECT, into an insert that skips taken keys
     by_key = ""  # follows a table's name, to have it searched by primary key
@@ -81,6 +82,14 @@ class Dialect(abc.ABC):
     def recycles_keys(self, connection: Connection, table: Table) -> bool:
         """Whether the database itself gives a deleted row's key to the next row."""
         return False
+
+    def version(self, schema: str | None) -> str | None:
+        """A query whose answer changes whenever another connection commits, if there is one."""
+        return None
+
+    def untouched(self, connection: Connection, table: str) -> str | None:
+        """A condition that holds only for rows last written before `:horizon`, if there is one."""
+        return None
 
     @abc.abstractmethod
     def among(self, columns: Sequence[str], keys: Sequence[Column[Any]]) -> str:

@@ -30,6 +30,8 @@ _SETTINGS = (
 class PostgreSQL(Dialect):
     drivers: ClassVar = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary"}
     clock = "(SELECT date_part('epoch', statement_timestamp()))"
+    # Every transaction with a lower id than this had ended.
+    horizon = "CAST(mod(txid_snapshot_xmin(txid_current_snapshot()), 4294967296) AS text)"
     lock_rows = "FOR NO KEY UPDATE SKIP LOCKED"
     insert_new = "INSERT {} ON CONFLICT DO NOTHING"
 
@@ -75,6 +77,13 @@ class PostgreSQL(Dialect):
             "WHERE pg_class.oid = to_regclass(:name)"
         )
         return str(connection.scalar(query, {"name": name}))
+
+    def untouched(self, connection: Connection, table: str) -> str | None:
+        # Rights on each of a table's columns do not reach its system columns.
+        query = text("SELECT has_table_privilege(CAST(:name AS text), 'SELECT')")
+        if not connection.scalar(query, {"name": unescape(table)}):
+            return None
+        return f"age({table}.xmin) > (SELECT age(CAST(CAST(:horizon AS text) AS xid)))"
 
     def among(self, columns: Sequence[str], keys: Sequence[Column[Any]]) -> str:
         types = [key.type.compile(self.engine.dialect).partition(" COLLATE ")[0] for key in keys]

@@ -93,6 +93,7 @@ class SQLite(Dialect):
         raw(connection).rollback()
         # Short, because Looper retries by itself, and must stay able to stop meanwhile.
         raw(connection).execute("PRAGMA busy_timeout = 20")
+        connection.info["looper_own"] = True
         self.adopt(connection)
 
     def adopt(self, connection: Connection) -> None:
@@ -105,7 +106,9 @@ class SQLite(Dialect):
 
     def before_writing(self, connection: Connection) -> None:
         if not raw(connection).in_transaction:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            # On the application's connections, `begin_for_application` has to hear of it.
+            own = "looper_own" in connection.info
+            (raw(connection).execute if own else connection.exec_driver_sql)("BEGIN IMMEDIATE")
 
     def begin_for_application(self, connection: Connection) -> None:
         # The driver begins a transaction only for a plain INSERT, UPDATE or DELETE, and releasing
@@ -156,16 +159,19 @@ class SQLite(Dialect):
             not re.search(r"\bAUTOINCREMENT\b", definition, re.I)
         )
 
+    def version(self, schema: str | None) -> str | None:
+        return f"PRAGMA {self.quote(schema or 'main')}.data_version"
+
     def among(self, columns: Sequence[str], keys: Sequence[Column[Any]]) -> str:
         paths = ["$"] if len(columns) == 1 else [f"$[{n}]" for n in range(len(columns))]
         values = ", ".join(map(_from_json, paths))
         return f"({', '.join(columns)}) IN (SELECT {values} FROM json_each(:keys))"
 
     def key_set(self, keys: Collection[Key], columns: Sequence[Column[Any]]) -> dict[str, Any]:
-        return {"keys": json.dumps(list(keys), default=_to_json, ensure_ascii=False)}
+        return {"keys": _encode(list(keys))}
 
     def checksum(self, sql: str) -> str:
-        return f"looper_crc(coalesce(CAST({sql} AS BLOB), x''))"
+        return f"CASE WHEN {sql} IS NULL THEN 0 ELSE looper_crc(CAST({sql} AS BLOB)) END"
 
     def size(self, sql: str, column: Column[Any]) -> str:
         return f"length({sql})"
@@ -182,6 +188,9 @@ class SQLite(Dialect):
 def _to_json(value: object) -> object:
     # JSON has no bytes, and any column may hold them, whatever its declared type.
     return {"hex": value.hex()} if isinstance(value, bytes | memoryview) else str(value)
+
+
+_encode = json.JSONEncoder(default=_to_json, ensure_ascii=False, check_circular=False).encode
 
 
 def _from_json(path: str) -> str:
