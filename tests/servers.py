@@ -135,12 +135,15 @@ class MariaDB(Server):
 
     def initialise(self):
         options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
+        # A server that starts deletes the temporary tables in this folder, whoever made them.
+        options.append(f"--tmpdir={self.home}")
         self.run(self.install, "--no-defaults", f"--datadir={self.home}/data", *options)
 
     def command(self):
         return [
             *(self.daemon, "--no-defaults", f"--datadir={self.home}/data", f"--port={self.port}"),
             *("--bind-address=127.0.0.1", f"--socket={self.home}/socket", "--skip-name-resolve"),
+            f"--tmpdir={self.home}",
             *("--max-connections=300", "--default-time-zone=+05:30"),
             f"--innodb-flush-log-at-trx-commit={1 if self.durable else 2}",
         ]

@@ -1,6 +1,7 @@
 """`next_for_delivery` and `Claim`, as an existing job uses them."""
 
 import asyncio
+import gc
 import threading
 import time
 from datetime import UTC, datetime, timedelta
@@ -290,3 +291,46 @@ def test_the_helper_works_on_in_memory_sqlite_without_ending_the_callers_transac
         session.rollback()
         assert session.scalar(text("SELECT count(*) FROM effects")) == 0
         assert session.get(Mailing, 1).delivered_at and session.get(Mailing, 1).body == "edited"
+
+
+def test_an_exception_that_ends_the_loop_gives_back_the_rest_though_it_is_kept(db):
+    db.add(3)
+
+    def job():
+        claims = next_for_delivery(db.engine, "mailings", limit=3)
+        for claim in claims:
+            with claim:
+                raise ValueError
+
+    with pytest.raises(ValueError) as kept:
+        job()
+    again = next_for_delivery(db.engine, "mailings", limit=3)
+    assert [(claim.key, claim.attempt) for claim in again] == [(2, 1), (3, 1)]
+    assert "claims" in kept.traceback[-1].locals
+
+
+def test_a_loop_that_is_left_for_another_reason_keeps_its_claims(db):
+    db.add(3)
+    claims = next_for_delivery(db.engine, "mailings", limit=3)
+    for claim in claims:
+        with claim:
+            raise Postpone(60)
+        break
+    assert not next_for_delivery(db.engine, "mailings")
+    for claim in claims[1:]:
+        with claim:
+            pass
+    assert db.delivered() == [2, 3]
+
+
+def test_claims_dropped_inside_a_reference_cycle_come_back(db):
+    db.add()
+    gc.disable()  # as in a process that allocates too little to collect
+    try:
+        cycle = [next_for_delivery(db.engine, Outbox("mailings", lease=1))]
+        cycle.append(cycle)
+        del cycle
+        eventually(lambda: not db.entries())
+    finally:
+        gc.enable()
+    assert next_for_delivery(db.engine, "mailings")[0].attempt == 1

@@ -16,7 +16,7 @@ class Batch:
     token: int = field(default_factory=lambda: secrets.randbits(63))
     keys: list[Key] = field(default_factory=list)
     rows: list[Any] = field(default_factory=list)  # as `source` loads them
-    fuse: bool = True  # whether to find, claim and read them in one statement, where it can be
+    carry: bool = True  # whether its scans may read the rows that they find
     loaded: bool = False  # only the commit is left
     horizon: Any = None  # from before any of the rows was claimed
     attempts: dict[Key, int] = field(default_factory=dict)  # where not the first

@@ -76,10 +76,13 @@ class Ticket:
             self.session = ClaimSession(self.hold.keeper.ledger, self.key, self.row)
         return self.session
 
-    @property
-    def plain(self) -> bool:
+    def ends_plainly(self) -> bool:
         """Whether a handler that returned left nothing to do but mark the row."""
-        return self.error is None and self.session is None and not (self.released or self._edited)
+        if self.error is not None or self.released or (self.hold.orm and self._edited):
+            return False
+        if self.session is not None and self.session.idle:
+            self.session = None
+        return self.session is None
 
     @property
     def _edited(self) -> bool:
@@ -144,6 +147,7 @@ class Claim(Generic[R]):
     def __init__(self, ticket: Ticket, *, running: bool = False) -> None:
         self._ticket = ticket
         self._state = "running" if running else "new"
+        self._raised = False  # an exception has left its `with` block
 
     @property
     def key(self) -> Any:
@@ -207,8 +211,10 @@ class Claim(Generic[R]):
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         current.set(self._outer)
         self._ticket.public = None
+        self._raised = True  # unless it gets past the next line
         self._settle(error)
-        return isinstance(error, Postpone | GiveUp)
+        self._raised = not isinstance(error, Postpone | GiveUp | None)
+        return error is not None and not self._raised
 
     def _settle(self, error: BaseException | None) -> None:
         ticket, self._state = self._ticket, "done"
@@ -222,9 +228,12 @@ class Claim(Generic[R]):
             if ticket.error is not None:
                 ticket.error = LooperError()  # the real one holds the handler's locals
 
-    def __del__(self) -> None:
+    def _drop(self) -> None:
         if self._state == "new":
+            self._state = "lost"
             self._ticket.give_back()
+
+    __del__ = _drop
 
     def __repr__(self) -> str:
         return f"<Claim key={self.key!r} attempt={self.attempt}>"

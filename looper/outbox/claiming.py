@@ -5,7 +5,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 from looper.outbox import samples
@@ -15,14 +14,10 @@ from looper.outbox.dialects.base import Key
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Tx
 from looper.outbox.revisit import revisit
-from looper.outbox.rows import is_undecodable
+from looper.outbox.taking import Undecodable, carry, take_carried, take_stock
 
 _SORTED_AHEAD = 20_000
 _STREAK, _STREAK_SECONDS = 32, 0.02
-
-
-class _Undecodable(Exception):
-    """A fused claim's result could not be read, so its keys are not known either."""
 
 
 class Claimer:
@@ -57,10 +52,10 @@ class Claimer:
         `on_found` is called once the rows are chosen, before they are loaded and committed.
         """
 
-        fuse = True
+        decodable = True
 
         def take(tx: Tx, batch: Batch) -> None:
-            batch.fuse = fuse
+            batch.carry = decodable
             fresh = time.monotonic() - self._full_at > _STREAK_SECONDS
             self._streak = 0 if fresh else self._streak + 1
             # Someone who is draining a backlog row by row needn't start over for each.
@@ -76,8 +71,8 @@ class Claimer:
 
         try:
             return self._transact(take, limit, max_bytes, options)
-        except _Undecodable:
-            fuse = False  # so that each row can be read by itself
+        except Undecodable:
+            decodable = False  # so that each row can be read by itself
             return self._transact(take, limit, max_bytes, options)
 
     def claim_suspect(self, **options: Any) -> Batch:
@@ -166,68 +161,43 @@ class Claimer:
 
     def _page(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> int:
         """Claim from the next candidates, and return how many there were."""
-        sql, cursor, found = self._ledger.sql, self._cursor, None
-        if not self._stock:
-            started, scan = time.monotonic(), cursor.scan
-            place = params | {"at": cursor.at} | ({} if cursor.key is None else sql.one(cursor.key))
-            if batch.fuse and batch.source.fused:
-                found = self._take_fused(tx, batch, place)
-            else:
-                limit = max(batch.room, _STREAK if self._streak > _STREAK else 0)
-                self._stock += tx.rows(sql.peek[scan], place | {"limit": limit})
-            if scan == "top":
-                self.top.ran(started)
-        if not (found := found or self._take(tx, batch, params)):
+        sql, cursor, stock = self._ledger.sql, self._cursor, self._stock
+        if stock:
+            found, won = take_stock(sql, tx, batch, params, stock)
+        elif batch.carry and not batch.source.carrying.insert:
+            version = sql.version and tx.scalar(sql.version)
+            self._scan(tx, batch, params, batch.room, carrying=True)
+            found, won = take_carried(sql, tx, batch, params, stock, version)
+        else:
+            limit = max(batch.room, _STREAK if self._streak > _STREAK else 0)
+            self._scan(tx, batch, params, limit, carrying=batch.carry and batch.room == 1)
+            found, won = take_stock(sql, tx, batch, params, stock)
+        if not found:
             return 0
+        self._add(tx, batch, found, won)
         at = len(sql.table.keys)
         previous = found[-2][at] if len(found) > 1 else cursor.at
         cursor.advance(found[-1][at], sql.keys_of(found[-1:])[0], previous)
         return len(found)
 
-    def _take_fused(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> Sequence[Any]:
-        """Claim the next candidates and return them or, if they are too large, stock them."""
-        sql, rows = self._ledger.sql, batch.source
-        limits = {"limit": batch.room, "bytes": min(batch.bytes, 1e18)}
-        version = sql.version and tx.scalar(sql.version)
-        try:
-            found = tx.rows(rows.fused[self._cursor.scan], params | limits)
-        except Exception as error:
-            raise _Undecodable if is_undecodable(error) else error from None
-        width = len(sql.table.keys)
-        keys, sizes = sql.keys_of(found), list(map(itemgetter(width + 1), found))
-        if not found or sum(sizes) > batch.bytes:
-            self._stock += found
-            return []
-        batch.bytes -= sum(sizes)
-        if (won := found[0][width + 2]) is None:
-            won = self._insert(tx, keys, params)
-        current = not sql.version or version == tx.scalar(sql.version)
-        if current and won == len(keys) and len(batch.rows) == len(batch.keys):
-            batch.rows += rows.adopt(tx, keys, sizes, found, width + 3)
-        self._add(tx, batch, keys, won)
-        return found
+    def _scan(
+        self, tx: Tx, batch: Batch, params: dict[str, Any], limit: int, *, carrying: bool
+    ) -> None:
+        """Stock the candidates that follow the cursor."""
+        sql, cursor, started = self._ledger.sql, self._cursor, time.monotonic()
+        params = params | {"at": cursor.at, "limit": limit}
+        params |= {} if cursor.key is None else sql.one(cursor.key)
+        scan = cursor.scan
+        self._stock += (
+            carry(tx, batch, scan, params) if carrying else tx.rows(sql.peek[scan], params)
+        )
+        if scan == "top":
+            self.top.ran(started)
 
-    def _take(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> list[Any]:
-        """Claim as much of the stock as fits, and return it."""
-        sql, stock = self._ledger.sql, self._stock
-        found, size = [], len(sql.table.keys) + 1
-        for _ in range(min(batch.room, len(stock))):
-            found.append(row := stock.popleft())
-            batch.bytes -= row[size]
-            if batch.bytes <= 0:
-                break
-        if keys := sql.keys_of(found):
-            self._add(tx, batch, keys, self._insert(tx, keys, params))
-        return found
-
-    def _insert(self, tx: Tx, keys: list[Key], params: dict[str, Any]) -> int:
-        sql = self._ledger.sql
-        tx.write()
-        return tx.count(sql.insert, sql.many(keys, **params, unreadable=0))
-
-    def _add(self, tx: Tx, batch: Batch, keys: list[Key], inserted: int) -> None:
-        """Add the candidates that were won. Unless all got new entries, look at each in turn."""
-        if inserted < len(keys):
+    def _add(self, tx: Tx, batch: Batch, found: Sequence[Any], won: int) -> None:
+        """Add the candidates to the batch. Unless all got new entries, look at each in turn."""
+        keys = self._ledger.sql.keys_of(found)
+        if won < len(keys):
             self._streak = 0  # with rivals about, a stock goes stale at once
             keys = revisit(self._ledger, tx, batch, keys, self.suspects)
             self._ledger_unread = True  # it may have granted a grace, whose end is worth waking for
@@ -262,7 +232,7 @@ class Claimer:
             self._stock = deque(tx.rows(query, params | {"limit": _SORTED_AHEAD}))
             self.top.ran(started)
         while batch.room and self._stock:
-            self._take(tx, batch, params)
+            self._add(tx, batch, *take_stock(self._ledger.sql, tx, batch, params, self._stock))
 
     def next_due(self, horizon: float, **options: Any) -> float:
         """Seconds until a claim may next find something, at most `horizon`."""

@@ -31,7 +31,17 @@ class Claims(list[Claim[R]]):
     """A list of claims. Iterating skips those whose row has stopped being due."""
 
     def __iter__(self) -> Iterator[Claim[R]]:
-        return filter(Claim.ready, super().__iter__())
+        rest = super().__iter__()
+        for claim in filter(Claim.ready, rest):
+            raised = claim._raised
+            try:
+                yield claim
+            except GeneratorExit:
+                # Its exception ended the loop. Whatever keeps that keeps this list, in a frame.
+                if claim._raised and not raised:
+                    for each in rest:
+                        each._drop()
+                raise
 
 
 @overload
@@ -91,7 +101,7 @@ def _keeper(db: Database, table: Any) -> Keeper:
     if (keeper := _keepers.get(key)) is None:
         with _locks.setdefault(os.getpid(), threading.Lock()):
             if (keeper := _keepers.get(key)) is None:
-                keeper = _keepers[key] = Keeper(Ledger(link_to(engine, spec), spec))
+                keeper = _keepers[key] = Keeper(Ledger(link_to(engine, spec), spec), lends=True)
                 if not event.contains(engine, "engine_disposed", _forget):
                     event.listen(engine, "engine_disposed", _forget)
                 for oldest in list(_keepers)[:-_REMEMBERED]:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -66,8 +67,11 @@ Work = dict[Hold, dict[Key, Outcome]]
 
 
 class Keeper:
-    def __init__(self, ledger: Ledger, outage: Outage | None = None) -> None:
-        self.ledger = ledger
+    def __init__(
+        self, ledger: Ledger, outage: Outage | None = None, *, lends: bool = False
+    ) -> None:
+        """If it `lends`, its rows go out as claims, which the application may drop."""
+        self.ledger, self._lends = ledger, lends
         self.claimer = Claimer(ledger, self._abandon)
         self.outage = outage or Outage(ledger.label)
         self.counts: Counter[str] = Counter()
@@ -79,7 +83,8 @@ class Keeper:
         self._holds: dict[int, Hold] = {}
         self._lock = threading.Lock()
         self._threads = False
-        self._deferred: Work = defaultdict(dict)
+        self._deferred: Work = {}
+        self._retry_at = 0.0
         # A SimpleQueue, because a claim's __del__ puts to it from anywhere.
         self._queue: SimpleQueue[Any] = SimpleQueue()
         self.submit: Callable[[tuple[Hold, Key, Outcome] | Hold], None] = self._queue.put
@@ -121,6 +126,11 @@ class Keeper:
         """How many rows are claimed and not yet settled."""
         with self._lock:
             return sum(len(hold.keys) for hold in self._holds.values())
+
+    @property
+    def put_off(self) -> int:
+        """How many outcomes have met a lock or an outage, and wait for another try."""
+        return sum(map(len, self._deferred.values()))
 
     def settle_now(self, hold: Hold, key: Key, outcome: Outcome) -> None:
         """Write an outcome on this thread if that is quick, else later.
@@ -210,19 +220,20 @@ class Keeper:
 
     def _pass(self, items: Iterable[Any]) -> int:
         """Try the new outcomes and those that were put off. Returns how many were new."""
-        work: Work = defaultdict(dict, {h: dict(o) for h, o in self._deferred.items()})
+        new: Work = defaultdict(dict)
         waiting = []
         for item in items:
             if type(item) is tuple:
                 # The first word counts: an exit gives back rows whose outcome is on its way.
-                work[item[0]].setdefault(item[1], item[2])
+                new[item[0]].setdefault(item[1], item[2])
             elif type(item) is Hold:
-                work[item].update(item.collect())
+                new[item].update(item.collect())
             else:
                 waiting.append(item)
-        count = sum(map(len, work.values())) - sum(map(len, self._deferred.values()))
-        deferred: Work = defaultdict(dict)
-        for hold, outcomes in work.items():
+        deferred, started = dict(self._deferred), time.monotonic()
+        retrying = list(deferred) if started >= self._retry_at else []
+        for hold in dict.fromkeys([*new, *retrying]):
+            outcomes = new.get(hold, {}) | deferred.pop(hold, {})
             retry, report = self._settle(hold, outcomes, wait=0.05)
             if retry:
                 deferred[hold] = retry
@@ -231,10 +242,13 @@ class Keeper:
             for key, error in report.errors.items():
                 self.on_failure(None, error, retry[key].kind is Kind.PARKED)
         self._deferred = deferred
+        if retrying:  # thousands of locked rows must not take all the time from the others
+            cost = time.monotonic() - started
+            self._retry_at = started + cost + min(3 * cost, _RETRY_SECONDS[1])
         self.on_settled()
         for done in waiting:
             done.set()
-        return count
+        return sum(map(len, new.values()))
 
     def _settle(
         self, hold: Hold, outcomes: dict[Key, Outcome], **options: Any
@@ -242,7 +256,8 @@ class Keeper:
         """Try once. Returns the outcomes to try again, and how it went."""
         if not hold.keys.issuperset(outcomes):
             outcomes = {key: outcome for key, outcome in outcomes.items() if key in hold.keys}
-        report, plain = Report(doubtful=hold.doubtful), dict(outcomes)
+        report = Report(doubtful=hold.doubtful, contended=hold in self._deferred)
+        plain = dict(outcomes)
         unusual = {key: outcome for key, outcome in outcomes.items() if outcome is not DELIVERED}
         for key, outcome in unusual.items():
             if outcome.session is not None:
@@ -308,6 +323,7 @@ class Keeper:
 
     def _renew(self, over: threading.Event) -> None:
         ledger, lease = self.ledger, self.ledger.spec.lease
+        collect_at = 0.0
         # Often enough that a renewal which failed is tried several times within the grace.
         while not over.wait(min(lease / 20, 1)):
             started = time.monotonic()
@@ -328,6 +344,12 @@ class Keeper:
                 self.outage.passed("renew")
                 for hold in due:
                     hold.renewed_at = started
+            if self._lends and started > collect_at and not all(hold.entered for hold in due):
+                # Claims dropped inside a reference cycle would be renewed for as long as the
+                # process stays too quiet to set off a collection.
+                started = time.monotonic()
+                gc.collect()
+                collect_at = started + 200 * (time.monotonic() - started)
         self.outage.passed("renew")
 
 

@@ -8,10 +8,11 @@ from sqlalchemy import Column, Numeric, result_tuple, select, text
 from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.errors import ConfigError, LooperError
+from looper.outbox.carrying import Carrying
 from looper.outbox.dialects.base import Key
 from looper.outbox.dialects.sqlite import AnyTime
 from looper.outbox.link import Tx
-from looper.outbox.statements import SMALL_ROW, Statements
+from looper.outbox.statements import Statements
 
 
 class UnreadableRow(LooperError):
@@ -66,7 +67,7 @@ class Rows:
         # From what `load` gives to what a handler gets.
         self.present: Callable[[Any], Any] = make_row if self._columns else lambda row: row
         self._converters: list[Any] = []
-        self.fused = sql.fused(self._columns)
+        self.carrying = Carrying(sql, self._columns)
         self.lazy = mapper is not None and bool(
             mapper.relationships
             or len(mapper.self_and_descendants) > 1
@@ -124,7 +125,7 @@ class Rows:
         if self._reader:
             return self._reader(tx.connection, self._sql.many(keys))
         if self._columns:
-            return self._decode(tx.rows(self._direct, self._sql.many(keys)))
+            return self.decode(tx.rows(self._direct, self._sql.many(keys)))
         if self._mapper is None:
             return tx.connection.execute(self._query, self._sql.many(keys)).all()
         from sqlalchemy.orm import Session
@@ -132,21 +133,7 @@ class Rows:
         with Session(tx.connection, join_transaction_mode="rollback_only") as session:
             return session.scalars(self._query, self._sql.many(keys)).all()
 
-    def adopt(
-        self, tx: Tx, keys: list[Key], sizes: list[int], found: Sequence[Any], skip: int
-    ) -> list[Any]:
-        """As `load`, from the result of `fused`. Gives no rows if they need a load of their own."""
-        try:
-            rows = self._decode(found, skip) if self._columns else []
-        except Exception:
-            return []  # the load will find the row that is at fault
-        if rows and max(sizes) > SMALL_ROW:
-            large = [n for n, size in enumerate(sizes) if size > SMALL_ROW]
-            for n, row in zip(large, self.load(tx, [keys[n] for n in large]), strict=True):
-                rows[n] = row
-        return rows
-
-    def _decode(self, rows: Sequence[Any], skip: int = 0) -> list[Any]:
+    def decode(self, rows: Sequence[Any], skip: int = 0) -> list[Any]:
         """Convert the driver's values, which follow `skip` others in each row."""
         if not any(self._converters):
             return list(map(itemgetter(slice(skip, None)), rows))

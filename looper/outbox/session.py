@@ -19,6 +19,8 @@ from looper.outbox.settling import Report, write
 class ClaimSession(Session):
     """A Session inside a transaction that Looper ends. Its own transactions are savepoints."""
 
+    _attaching = False
+
     def __init__(self, ledger: Ledger, key: Key, row: Any) -> None:
         super().__init__(expire_on_commit=False, join_transaction_mode="create_savepoint")
         self._ledger, self._key, self._row = ledger, key, row
@@ -28,7 +30,14 @@ class ClaimSession(Session):
         self.used = False  # for more than loading the row's own attributes
         # A row that the handler has put in a session of its own is that session's to save.
         if ledger.spec.mapper is not None and row is not None and object_session(row) is None:
+            self._attaching = True
             self.add(row)
+            self._attaching = False
+
+    def _autobegin_t(self, *args: Any, **kwargs: Any) -> Any:
+        # Most rows never use their session, and a transaction costs more than their delivery.
+        # Without one it is as after a commit, and begins one when it is first used.
+        return None if self._attaching else super()._autobegin_t(*args, **kwargs)
 
     def get_bind(self, *_: Any, **__: Any) -> Connection:
         if self._held is None:
@@ -41,7 +50,7 @@ class ClaimSession(Session):
 
     def begin(self, nested: bool = False) -> SessionTransaction:
         if not nested:
-            self.commit()  # attaching the row has begun one already
+            self.commit()  # loading or editing the row may have begun one already
         return super().begin(nested)
 
     def close(self) -> None:
@@ -54,6 +63,11 @@ class ClaimSession(Session):
     @property
     def has_work(self) -> bool:
         return self.used or bool(self.dirty or self.new or self.deleted)
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has done nothing at all, so that dropping it is as good as closing it."""
+        return not (self.used or self._held is not None or self.in_transaction())
 
     def excuse(self, error: BaseException) -> BaseException:
         """Turn this session's database being locked or away into a retry that costs no attempt."""
@@ -125,6 +139,7 @@ class ClaimSession(Session):
 
     def abandon(self) -> None:
         """Roll back whatever is not committed, and give the connection back."""
+        self._connect_error = None  # its traceback leads back here, through the handler's frames
         with contextlib.suppress(Exception), self._stack:
             super().close()
             raise _RollBack

@@ -26,6 +26,7 @@ class Report:
     instead: dict[Key, Outcome] = field(default_factory=dict)  # write these in their place
     errors: dict[Key, Exception] = field(default_factory=dict)  # why, for those that failed
     doubtful: bool = False  # an earlier try may have been committed
+    contended: bool = False  # an earlier try met a lock, which the quick way would wait for again
 
 
 class _Touched(Exception):
@@ -48,7 +49,7 @@ def settle(
 
     A row that was last written before `horizon` is taken to be as it was claimed.
     """
-    if all(outcome is DELIVERED for outcome in outcomes.values()):
+    if not report.contended and all(outcome is DELIVERED for outcome in outcomes.values()):
         try:
             _run(
                 ledger, lambda tx: _mark_all(ledger, tx, token, outcomes, horizon), report, options

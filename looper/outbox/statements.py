@@ -9,11 +9,9 @@ from typing import Any
 from sqlalchemy import Boolean, Column, Enum, Float, Integer, Numeric, Uuid
 
 from looper.outbox import identity
-from looper.outbox.dialects.postgresql import PostgreSQL
 from looper.outbox.table import Description
 from looper.outbox.times import Times, times_for
 
-SMALL_ROW = 2000
 _FIXED_SIZE = (Integer, Numeric, Float, Boolean, Enum, Uuid, *identity.TIMES)
 
 
@@ -28,14 +26,14 @@ class Statements:
         self.ledger = dialect.quote(table.ledger.schema, table.ledger.name)
 
         keys = [table.column(key) for key in table.keys]
-        self._key_names = [f"key_{n}" for n in range(1, len(keys) + 1)]
-        entry_keys = [f"_entry.{name}" for name in self._key_names]
+        self.key_names = [f"key_{n}" for n in range(1, len(keys) + 1)]
+        entry_keys = [f"_entry.{name}" for name in self.key_names]
         self.keys, self.entry_keys = ", ".join(keys), ", ".join(entry_keys)
         self._descending = ", ".join(f"{key} DESC" for key in keys)
         self.same = " AND ".join(f"{e} = {k}" for e, k in zip(entry_keys, keys, strict=True))
         self.among = dialect.among(keys, table.keys)
-        self.among_entries = dialect.among(self._key_names, table.keys)
-        self.one_entry = " AND ".join(f"{name} = :{name}" for name in self._key_names)
+        self.among_entries = dialect.among(self.key_names, table.keys)
+        self.one_entry = " AND ".join(f"{name} = :{name}" for name in self.key_names)
 
         self.pending = table.pending()
         # Hidden from the planner, which would else answer a look-up by key from the due index.
@@ -52,7 +50,14 @@ class Statements:
         self.due = (
             f"({self.times.sql} IS NOT NULL AND {self.times.passed})" if self.times else "(1 = 1)"
         )
-        self.size = self._size()
+        # Of the columns that can be large.
+        self.sizes = {
+            column.name: dialect.size(table.column(column), column)
+            for column in table.real.c
+            if not isinstance(column.type, _FIXED_SIZE)
+            and (getattr(column.type, "length", None) or 1000) >= 1000
+        }
+        self.size = " + ".join(f"coalesce({size}, 0)" for size in self.sizes.values()) or "0"
         self.version = dialect.version(table.real.schema)
 
         self._by_key = f"{table.name} {dialect.by_key} WHERE {self.among}"
@@ -83,31 +88,41 @@ class Statements:
         parts = [self.dialect.checksum(value) if value else "0" for value in values]
         return self.dialect.join([str(self.stage), *parts])
 
-    def _size(self) -> str:
-        sizes = [
-            f"coalesce({self.dialect.size(self.table.column(column), column)}, 0)"
-            for column in self.table.real.c
-            if _may_be_large(column)
+    def candidates(self, scan: str, *extra: str) -> str:
+        """A query for the next free rows. Each gives its key, position and size, and `extra`."""
+        condition, order = self.scans[scan]
+        keys = zip(map(self.table.column, self.table.keys), self.key_names, strict=True)
+        values = [
+            *(f"{key} AS {name}" for key, name in keys),
+            f"{self.position} AS looper_at",
+            f"{self.size} AS looper_size",
+            *extra,
         ]
-        return " + ".join(sizes) or "0"
-
-    # Finding candidates. Each gives the key, the position and the size.
-
-    def _candidates(self, condition: str, order: str, extra: str = "") -> str:
-        named = (
-            f"{self.table.column(k)} AS {n}"
-            for k, n in zip(self.table.keys, self._key_names, strict=True)
-        )
         return (
-            f"SELECT {', '.join(named)}, {self.position} AS looper_at, {self.size} AS looper_size"
-            f"{extra} FROM {self.table.name} WHERE {self.pending} AND {self.table.where} "
-            f"AND {condition} AND {self.free} "
+            f"SELECT {', '.join(values)} FROM {self.table.name} WHERE {self.pending} "
+            f"AND {self.table.where} AND {condition} AND {self.free} "
             f"ORDER BY {order} LIMIT :limit"
+        )
+
+    def entering(self, values: str) -> str:
+        """The start of an insert of new entries, from a row's key, `seen` and digest."""
+        return (
+            f"INTO {self.ledger} ({', '.join(self.key_names)}, seen, digest, token, holder, "
+            "held_until, attempts, flagged, deaths, replaced) "
+            f"SELECT {values}, :token, :holder, {self.clock} + :expiry, 1, 0, 0, 0"
+        )
+
+    def insert_where(self, more: str) -> str:
+        """Give an entry to each of a set of rows that is due, is not locked, and has none."""
+        return self.dialect.insert_new.format(
+            f"{self.entering(f'{self.keys}, {self.seen}, {self.digest}')} FROM {self._by_key} "
+            f"AND {self.still_pending} AND {self.table.where} "
+            f"AND coalesce({self.due}, :unreadable = 1) {more} {self.dialect.lock_rows}"
         )
 
     def _claims(self) -> None:
         table, times, clock = self.table, self.times, self.clock
-        after_key = f"({self.keys}) > ({', '.join(f':{name}' for name in self._key_names)})"
+        after_key = f"({self.keys}) > ({', '.join(f':{name}' for name in self.key_names)})"
         scans = {"top": ("1 = 1", self.keys), "ties": (after_key, self.keys)}
         last = f"{self.entry('1')} = 1 ORDER BY {self._descending}"
         if times:
@@ -131,24 +146,14 @@ class Statements:
             last = (
                 f"{reached} AND {self.entry('1')} = 1 ORDER BY {times.sql} DESC, {self._descending}"
             )
-        self.peek = {name: self._candidates(*scan) for name, scan in scans.items()}
+        self.scans = scans
+        self.peek = {name: self.candidates(name) for name in scans}
         self.last_held = (
             f"SELECT {self.keys}, {self.position} FROM {table.name} WHERE {self.pending} "
             f"AND {last} LIMIT 1"
         )
 
-        into = (
-            f"INTO {self.ledger} ({', '.join(self._key_names)}, seen, digest, token, holder, "
-            "held_until, attempts, flagged, deaths, replaced) SELECT"
-        )
-        held = f":token, :holder, {clock} + :expiry, 1, 0, 0, 0"
-        self.insert = self.dialect.insert_new.format(
-            f"{into} {self.keys}, {self.seen}, {self.digest}, {held} FROM {self._by_key} "
-            f"AND {self.still_pending} AND {table.where} AND coalesce({self.due}, :unreadable = 1) "
-            + self.dialect.lock_rows
-        )
-        self._scans, self._into, self._held = scans, into, held
-
+        self.insert = self.insert_where("")
         self.lock = (
             f"SELECT {self.keys}, {self.still_pending} AND {table.where}, {self.due} "
             f"FROM {self._by_key} {self.dialect.lock_rows}"
@@ -161,7 +166,7 @@ class Statements:
             f"{self.still_pending}, {self.position} IS NOT NULL AND NOT {self.due} "
             f"FROM {self.ledger} _entry LEFT JOIN {table.name} {self.dialect.by_key} "
             f"ON {self.same} "
-            f"WHERE {self.dialect.among([f'_entry.{n}' for n in self._key_names], table.keys)}"
+            f"WHERE {self.dialect.among([f'_entry.{n}' for n in self.key_names], table.keys)}"
         )
 
         def update(values: str, condition: str) -> str:
@@ -183,7 +188,7 @@ class Statements:
             f"token IS NULL AND held_until <= {clock}",
         )
         self.lock_entries = (
-            f"SELECT {', '.join(self._key_names)} FROM {self.ledger} "
+            f"SELECT {', '.join(self.key_names)} FROM {self.ledger} "
             f"WHERE {self.among_entries} {self.dialect.lock_rows}"
         )
         now = f"FROM {table.name} WHERE {self.among}"
@@ -195,49 +200,6 @@ class Statements:
             f"UPDATE {self.ledger} SET replaced = :replaced WHERE {self.one_entry}"
         )
         self.renew = update(f"flagged = 0, held_until = {clock} + :expiry", "token = :token")
-
-    def fused(self, columns: list[Column[Any]]) -> dict[str, str]:
-        """Each scan, made to do more. After a candidate's own values come two things.
-
-        The first is how many of the candidates were claimed. Only PostgreSQL tries to, and only if
-        together they fit in `:bytes`; otherwise it is NULL. The second is the row's `columns`,
-        which are not to be trusted if its size is over `SMALL_ROW`.
-        """
-        named = [self.table.column(column) for column in columns]
-        if self.version:
-            large = {c.name.lower() for c in self.table.real.c if _may_be_large(c)}
-            values = [
-                f"CASE WHEN {self.dialect.size(name, column)} <= {SMALL_ROW} THEN {name} END"
-                if column.name.lower() in large
-                else name
-                for name, column in zip(named, columns, strict=True)
-            ]
-            extra = "".join(f", {value}" for value in ["NULL", *values])
-            return {name: self._candidates(*scan, extra) for name, scan in self._scans.items()}
-        if not isinstance(self.dialect, PostgreSQL):
-            return {}  # nothing would keep the rows from changing before they are claimed
-        names, fits = ", ".join(self._key_names), "(SELECT fits FROM total)"
-        extra = f", {self.seen} AS seen, {self.digest} AS digest, {self.due} AS due"
-        extra += "".join(f", {name} AS value_{n}" for n, name in enumerate(named))
-        values = [
-            f"CASE WHEN {fits} THEN (SELECT count(*) FROM won) END",
-            *(
-                f"CASE WHEN looper_size <= {SMALL_ROW} THEN value_{n} END"
-                for n in range(len(named))
-            ),
-        ]
-        return {
-            name: (
-                "WITH found AS MATERIALIZED ("
-                f"{self._candidates(*scan, extra)} {self.dialect.lock_rows}), "
-                "total AS (SELECT sum(looper_size) <= :bytes AS fits FROM found), "
-                # The candidates' subquery read an older snapshot: only the insert says who won.
-                f"won AS (INSERT {self._into} {names}, seen, digest, {self._held} FROM found "
-                f"WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
-                f"SELECT {names}, looper_at, looper_size, {', '.join(values)} FROM found"
-            )
-            for name, scan in self._scans.items()
-        }
 
     def _settlements(self) -> None:
         table, dialect = self.table, self.dialect
@@ -281,8 +243,8 @@ class Statements:
 
     def one(self, key: Any) -> dict[str, Any]:
         """The parameters that name one key."""
-        parts = key if len(self._key_names) > 1 else (key,)
-        return dict(zip(self._key_names, parts, strict=True))
+        parts = key if len(self.key_names) > 1 else (key,)
+        return dict(zip(self.key_names, parts, strict=True))
 
     def many(self, keys: Any, **more: Any) -> dict[str, Any]:
         """The parameters that name a set of keys."""
@@ -290,16 +252,11 @@ class Statements:
 
     def keys_of(self, rows: Any) -> list[Any]:
         """The keys that result rows begin with."""
-        width = len(self._key_names)
+        width = len(self.key_names)
         keys = [row[0] for row in rows] if width == 1 else [row[:width] for row in rows]
         if self.dialect.engine.driver != "psycopg2":
             return keys
         return [tuple(map(_hashable, k)) if width > 1 else _hashable(k) for k in keys]
-
-
-def _may_be_large(column: Column[Any]) -> bool:
-    limit = getattr(column.type, "length", None) or 1000
-    return limit >= 1000 and not isinstance(column.type, _FIXED_SIZE)
 
 
 def _hashable(value: Any) -> Any:

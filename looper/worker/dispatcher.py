@@ -57,13 +57,14 @@ class Dispatcher:
         waiting = FRESH_SECONDS / 2 if slots.ready or self._coming else math.inf
         if self._suspect and self._suspect[0].key not in self._suspect[0].hold.keys:
             self._suspect = None
-        # Finished rows that aren't recorded yet would run again after a crash: bound them.
+        # Finished rows that aren't recorded yet would run again after a crash: bound them. Those
+        # that someone has locked get more room, so that they don't hold up the rest.
         unsettled = keeper.holding - busy - self._arrived()
-        if unsettled > 3 * LARGE:
+        if unsettled - keeper.put_off > self._large + len(slots.slots) or unsettled > 3 * LARGEST:
             return min(waiting, FRESH_SECONDS)
-        if (free <= 0 and len(slots.ready) > slots.low_water) or (
-            self._suspect and self._suspect[1]
-        ):
+        # Free slots count for little while thousands of rows have yet to be started.
+        stocked = len(slots.ready) > (slots.low_water if free <= 0 else LARGE)
+        if stocked or (self._suspect and self._suspect[1]):
             return min(waiting, sleep)
         allowed, refill = self._allowed()
         want = min(max(free, 0) + self._ahead, allowed)
@@ -108,6 +109,10 @@ class Dispatcher:
         if not batch.keys:
             claimer.tidy(**self._options)
         return min(waiting, claimer.next_due(sleep, **self._options))
+
+    @property
+    def _large(self) -> float:
+        return min(max(self._keeper.pace * _RECORD_SECONDS, LARGE), LARGEST)
 
     def _arrived(self) -> int:
         """How many rows the overlapping claims hold, which have yet to go to the slots."""
@@ -174,8 +179,7 @@ class Dispatcher:
             self._fits = (
                 len(slots.slots) * _AHEAD_SECONDS / max(each, 1e-9) if each < _SLOW_SECONDS else 0
             )
-            most = min(max(self._keeper.pace * _RECORD_SECONDS, LARGE), LARGEST)
-            self._ahead = int(min(self._fits, most, max(2 * self._ahead, len(slots.slots))))
+            self._ahead = int(min(self._fits, self._large, max(2 * self._ahead, len(slots.slots))))
         else:
             return
         self._measured = finished, seconds
@@ -183,7 +187,7 @@ class Dispatcher:
     def _allowed(self) -> tuple[int, float]:
         """How many rows `rate` lets start now, and how long until it lets one."""
         if self._rate is None:
-            return LARGEST + len(self._slots.slots), math.inf
+            return LARGEST, math.inf
         now = time.monotonic()
         earned = self._allowance + (now - self._allowed_at) * self._rate
         # A little may be saved up, or the time that each claim takes would be lost.

@@ -174,7 +174,7 @@ class Threads(Slots):
             self.handler.call(ticket.row, self.control)
         except BaseException as error:
             return self._conclude(ticket, error)
-        if ticket.plain:
+        if ticket.ends_plainly():
             return ticket.hold.deliver(ticket.key)
         self._conclude(ticket, None)
 

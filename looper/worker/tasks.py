@@ -16,6 +16,7 @@ from looper.worker.slots import Slot, Slots
 
 # Handlers that never really wait would otherwise keep the event loop for a whole batch.
 _TURN_SECONDS = 0.002
+_REREADS = 16
 
 
 class Tasks(Slots):
@@ -25,6 +26,7 @@ class Tasks(Slots):
         # Not the loop's own few threads: handlers that wait for a database lock could fill
         # those, and leave none for the commit that would free it.
         self._threads = ThreadPoolExecutor(count, "looper-aside")
+        self._rereading = 0
         self._idle: list[asyncio.Future[None]] = []
         self._runs = [control.aio().submit(self._serve(slot)) for slot in self.slots]
 
@@ -67,7 +69,7 @@ class Tasks(Slots):
             token = current.set(ticket)
             try:
                 fresh = slot.started - ticket.hold.claimed_at <= FRESH_SECONDS
-                if fresh or await self._aside(ticket.refresh):
+                if fresh or await self._refresh(ticket):
                     slot.ticket = ticket
                     await self._run(ticket)
             except asyncio.CancelledError:
@@ -83,6 +85,17 @@ class Tasks(Slots):
                 await asyncio.sleep(0)
                 turn = time.monotonic()
 
+    async def _refresh(self, ticket: Ticket) -> bool:
+        # A thread for each of thousands would slow the event loop, and make the next batch stale.
+        if self._rereading >= _REREADS:
+            ticket.give_back()
+            return False
+        self._rereading += 1
+        try:
+            return bool(await self._aside(ticket.refresh))
+        finally:
+            self._rereading -= 1
+
     async def _run(self, ticket: Ticket) -> None:
         try:
             if self._lazy:
@@ -93,7 +106,7 @@ class Tasks(Slots):
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise  # the slot itself was cancelled: no fault of the row's
             return await self._conclude_aside(ticket, error)
-        if ticket.plain:
+        if ticket.ends_plainly():
             return ticket.hold.deliver(ticket.key)
         await self._conclude_aside(ticket, None)
 

@@ -1,0 +1,167 @@
+"""The shortcuts that make a drain fast give the same results as the long way."""
+
+import asyncio
+import enum
+import uuid
+from datetime import date
+from decimal import Decimal
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import object_session
+from sqlalchemy.orm.exc import DetachedInstanceError
+
+from looper import Flag, Outbox, Worker, current_claim, next_for_delivery
+from looper.outbox import claiming, taking
+from looper.worker import dispatcher
+from tests.benchmarks.harness import fill
+from tests.support import LEDGER, LazyMailing, Time, eventually, mailings, utc
+
+
+class Shouted(sa.TypeDecorator):
+    impl, cache_ok = sa.Text, True
+
+    def process_result_value(self, value, dialect):
+        return value.upper()  # not safe for NULL, which the column never holds
+
+
+COLUMNS = {
+    "json": (sa.JSON, {"a": [1, None]}),
+    "uuid": (sa.Uuid, uuid.UUID(int=7)),
+    "money": (sa.Numeric(8, 2), Decimal("1.10")),
+    "rounded": (sa.Numeric(8, 2, asdecimal=False), 1.5),
+    "ratio": (sa.Double, 0.1),
+    "flag": (sa.Boolean, True),
+    "colour": (sa.Enum(enum.Enum("Colour", "red")), "red"),
+    "data": (sa.LargeBinary, b"\0\xff"),
+    "day": (sa.Date, date(2020, 2, 29)),
+    "moment": (Time, utc()),
+    "blank": (sa.Text, None),
+}
+
+
+@pytest.mark.parametrize("limit", [1, 100])
+@pytest.mark.parametrize("reflected", [False, True], ids=["declared", "reflected"])
+def test_rows_of_any_type_and_size_are_as_sqlalchemy_reads_them(empty, limit, reflected):
+    table = sa.Table(
+        "t",
+        sa.MetaData(),
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("sent", sa.Integer),
+        sa.Column("body", Shouted),
+        *(sa.Column(name, kind) for name, (kind, _) in COLUMNS.items()),
+    )
+    table.create(empty.engine)
+    values = {name: value for name, (_, value) in COLUMNS.items()}
+    sizes = [0, 10, 1990, 2000, 2001, 9000] * 10
+    empty.execute(table.insert(), [values | {"body": "é" * size} for size in sizes])
+    if reflected:
+        table = sa.Table("t", sa.MetaData(), autoload_with=empty.engine)
+    expected, seen = empty.execute(table.select().order_by(table.c.id)), []
+    outbox = Outbox("t" if reflected else table, scheduled_at=None, delivered=Flag("sent"))
+    while claims := next_for_delivery(empty.engine, outbox, limit=limit):
+        for claim in claims:
+            with claim as row:
+                seen.append(row)
+    assert [repr(row._asdict()) for row in seen] == [repr(row._asdict()) for row in expected]
+
+
+@pytest.mark.only("sqlite", "mariadb")
+@pytest.mark.parametrize("body", ["edited", "", None])
+def test_a_row_edited_between_the_scan_and_the_claim_is_sent_as_edited(db, monkeypatch, body):
+    db.add(body="" if body is None else "first")
+    carry = taking.carry
+
+    def carry_then_edit(*args):
+        found = carry(*args)
+        db.edit(1, body=body)
+        return found
+
+    monkeypatch.setattr(claiming, "carry", carry_then_edit)
+    with next_for_delivery(db.engine, "mailings")[0] as row:
+        assert row.body == body
+
+
+def test_each_delivery_sees_what_the_last_one_wrote(db):
+    db.add(200, body="0")
+    seen = []
+    while claims := next_for_delivery(db.engine, "mailings"):
+        with claims[0] as row:
+            seen.append(int(row.body))
+            db.edit(row.id + 1, body=str(row.id))
+    assert seen == list(range(200))
+
+
+@pytest.mark.only("postgresql")
+def test_an_edit_by_a_transaction_older_than_the_claim_is_noticed(db):
+    db.add()
+    with db.engine.connect() as app:
+        app.execute(sa.select(sa.func.txid_current()))
+        db.add(at=utc(60))  # so that a newer transaction has ended
+        with next_for_delivery(db.engine, "mailings")[0]:
+            app.execute(mailings.update().values(scheduled_at=utc(60)))
+            app.commit()
+    assert (db.pending(), db.entries()) == ([1, 2], [])
+
+
+@pytest.mark.only("postgresql")
+def test_a_role_with_rights_on_columns_alone_causes_no_errors(db):
+    role = f"u{db.name}"
+    Worker(db.engine, "mailings", deliver=id).drain()
+    db.execute(f"CREATE USER {role}")
+    columns = ", ".join(mailings.c.keys())
+    db.execute(f"GRANT SELECT ({columns}), UPDATE (delivered_at) ON mailings TO {role}")
+    db.execute(f"GRANT ALL ON {LEDGER} TO {role}")
+    db.add(10)
+    before = len((db.server.home / "log").read_text())
+    url = sa.make_url(db.url).set(username=role)
+    assert Worker(url, "mailings", deliver=id).drain().delivered == 10
+    assert "denied" not in (db.server.home / "log").read_text()[before:]
+
+
+@pytest.mark.only("postgresql")
+def test_thousands_of_slots_do_not_stall_on_the_batch_that_is_coming(db):
+    fill(db, rows := 40_000)
+
+    async def deliver(row):
+        await asyncio.sleep(0)
+
+    with Worker(db.engine, "mailings", deliver=deliver, concurrency=8000).background():
+        eventually(lambda: len(db.delivered()) == rows, 60)
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_a_whole_batch_that_is_locked_in_flight_holds_up_no_other_row(db):
+    fill(db, rows := 20_000)
+    app, locked = db.engine.connect(), []
+    app.execution_options(isolation_level="READ COMMITTED")
+
+    def deliver(row):
+        if 10_000 < row.id <= 10_500 + dispatcher.LARGEST:
+            app.exec_driver_sql(f"SELECT 1 FROM mailings WHERE id = {row.id} FOR UPDATE")
+            locked.append(row.id)
+
+    with Worker(db.engine, "mailings", deliver=deliver).background(), app:
+        eventually(lambda: len(db.delivered()) == rows - 500 - dispatcher.LARGEST, 60)
+        assert db.pending() == sorted(locked)
+    assert not db.pending()
+
+
+def test_a_lazy_row_has_its_session_only_while_it_is_delivered(db, handler):
+    db.add(4)
+    rows, bodies = [], []
+
+    def deliver(row):
+        rows.append(row)
+        if row.id == 2:
+            bodies.append(row.body)
+        if row.id == 3:
+            object_session(row).delete(row)
+        if row.id == 4:
+            assert object_session(row) is current_claim().session
+
+    assert Worker(db.engine, LazyMailing, deliver=handler(deliver)).drain().delivered == 4
+    assert (bodies, db.delivered(), db.pending()) == (["hi"], [1, 2, 4], [])
+    assert [object_session(row) for row in rows] == [None] * 4
+    with pytest.raises(DetachedInstanceError):
+        rows[0].body  # noqa: B018
