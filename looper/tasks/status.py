@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Engine, select
 
 from looper.errors import ConfigError
+from looper.outbox.dialects.sqlite import SQLite
 from looper.outbox.engines import Database
 from looper.outbox.schema import PARKED, unpack_error
 from looper.tasks import creation, store
@@ -48,7 +49,13 @@ def task_status(db: Database, task_id: int) -> TaskStatus | None:
         raise ConfigError(f"task_id must be the integer that offload() returned, not {task_id!r}")
     if not 0 < task_id < 2**63:
         return None
-    return store.transact(store.bind_for(db), lambda connection: look_up(connection, task_id))
+    bind = store.bind_for(db)
+    if isinstance(bind, Engine) and bind.name == "sqlite":
+        try:
+            SQLite(bind).before_connecting()
+        except ConfigError:
+            return None  # there is no file yet, and connecting would make one
+    return store.transact(bind, lambda connection: look_up(connection, task_id))
 
 
 def look_up(connection: Connection, task_id: int) -> TaskStatus | None:

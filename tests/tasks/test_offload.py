@@ -402,3 +402,8 @@ def test_a_refused_insert_does_not_show_the_arguments(empty, listening):
     with Session(empty.engine) as session, pytest.raises(IntegrityError) as refusal:
         offload(session, note, args=("hunter2",))
     assert "hunter2" not in str(refusal.value)
+
+
+def test_task_status_creates_no_sqlite_file(tmp_path):
+    assert task_status(f"sqlite:///{tmp_path / 'app.db'}", 1) is None
+    assert list(tmp_path.iterdir()) == []
