@@ -6,9 +6,9 @@ Work is counted by the database, in rows read or instructions run, never timed.
 import pytest
 from sqlalchemy import NullPool, create_engine, event
 
-from looper import Worker, next_for_delivery
+from looper import Flag, Outbox, Worker, next_for_delivery
 from tests.benchmarks.harness import fill, rest
-from tests.support import LEDGER, eventually
+from tests.support import LEDGER, deliver_all, eventually
 
 ROWS = 30_000
 
@@ -28,7 +28,9 @@ class Meter:
     def reads(self):
         db = self.db
         if db.mysql:
-            return sum(int(n) for _, n in db.execute("SHOW GLOBAL STATUS LIKE 'Handler_read%'"))
+            # Index entries that InnoDB itself rejects are counted apart from the reads.
+            names = "variable_name LIKE 'Handler_read%' OR variable_name = 'Handler_icp_attempts'"
+            return sum(int(n) for _, n in db.execute(f"SHOW GLOBAL STATUS WHERE {names}"))
         if db.kind == "sqlite":
             return self.steps
         # A backend reports its counts when it ends.
@@ -92,3 +94,40 @@ def test_a_claim_does_not_read_the_whole_ledger(db):
             pass
     meter.engine.dispose()
     assert meter.reads() - before < 5 * ROWS  # a scan for each claim would be 100 times
+
+
+@pytest.mark.only("mariadb")
+def test_a_claim_begins_at_the_cursor_though_most_of_the_table_lies_beyond_it(db):
+    fill(db, ROWS, year=2019)  # pending, and never taken
+    fill(db, 3 * ROWS)
+    rest(db)
+    meter, seen = Meter(db), []
+    outbox = Outbox("mailings", where="scheduled_at + INTERVAL 0 DAY >= '2020-01-01'")
+    before = meter.reads()
+    Worker(meter.engine, outbox, deliver=seen.append).drain()
+    assert len(seen) == 3 * ROWS and (meter.reads() - before) / len(seen) < 25
+
+
+@pytest.mark.only("mariadb")
+def test_a_flag_that_is_0_or_null_is_not_sorted_for_each_batch(empty):
+    db = empty.create(indexed=False)
+    db.execute("ALTER TABLE mailings ADD sent BOOLEAN, ADD INDEX (sent, scheduled_at, id)")
+    fill(db, rows := 2 * ROWS)
+    db.execute("UPDATE mailings SET sent = 0 WHERE id % 3 = 0")
+    rest(db)
+    meter, seen = Meter(db), []
+    before = meter.reads()
+    outbox = Outbox("mailings", delivered=Flag("sent"))
+    Worker(meter.engine, outbox, deliver=lambda row: seen.append(row.id)).drain()
+    assert seen == list(range(1, rows + 1))
+    assert (meter.reads() - before) / rows < 25
+
+
+@pytest.mark.only("mariadb")
+def test_indexes_may_be_ignored_or_dropped_under_a_claimer(db):
+    hidden = db.pick(mariadb="IGNORED", mysql="INVISIBLE")
+    db.execute(f"CREATE INDEX `odd: name` ON mailings (scheduled_at) {hidden}")
+    db.add(2)
+    with next_for_delivery(db.engine, "mailings")[0]:
+        db.execute("DROP INDEX due ON mailings")
+    assert deliver_all(db, "mailings") == [2]

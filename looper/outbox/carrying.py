@@ -14,12 +14,10 @@ from looper.outbox.dialects.mysql import MySQL
 from looper.outbox.dialects.postgresql import PostgreSQL
 from looper.outbox.statements import Statements
 
-# A scan may find thousands of rows, so the values of a larger one than this are left out.
-SMALL_ROW = 2000
-
 
 class Carrying:
     """In each result, a candidate's key, position and size come first, and its `columns` last.
+    Those are incomplete if its size is over `:small`, so that a scan can't fill memory.
 
     Between them, PostgreSQL gives how many of the candidates it claimed, or NULL if it claimed none
     because together they exceed `:bytes`. MariaDB gives the fingerprint, and SQLite NULL.
@@ -41,12 +39,15 @@ class Carrying:
             self.insert = sql.insert_where(f"AND {between} = :fingerprint")
         sizes = {name.lower(): size for name, size in sql.sizes.items()}
         values = [
-            f"CASE WHEN {size} <= {SMALL_ROW} THEN {name} END"
+            f"CASE WHEN {size} <= :small THEN {name} END"
             if (size := sizes.get(column.name.lower()))
             else name
             for name, column in zip(names, columns, strict=True)
         ]
-        self.scans = {name: sql.candidates(name, between, *values) for name in sql.scans}
+        extra = [f"{value} AS value_{n}" for n, value in enumerate([between, *values])]
+        self.scans = {name: sql.candidates(name, *extra) for name in sql.scans}
+        if len(sql.table.pending_ranges()) > 1:
+            self.scans = sql.peek  # a UNION may change the types of the values
 
 
 def _fused(sql: Statements, scan: str, columns: list[str]) -> str:
@@ -58,7 +59,7 @@ def _fused(sql: Statements, scan: str, columns: list[str]) -> str:
     )
     keys, fits = ", ".join(sql.key_names), "(SELECT fits FROM total)"
     values = "".join(
-        f", CASE WHEN looper_size <= {SMALL_ROW} THEN value_{n} END" for n in range(len(columns))
+        f", CASE WHEN looper_size <= :small THEN value_{n} END" for n in range(len(columns))
     )
     return (
         f"WITH found AS MATERIALIZED ({found} {sql.dialect.lock_rows}), "

@@ -98,11 +98,16 @@ class Statements:
             f"{self.size} AS looper_size",
             *extra,
         ]
-        return (
-            f"SELECT {', '.join(values)} FROM {self.table.name} WHERE {self.pending} "
-            f"AND {self.table.where} AND {condition} AND {self.free} "
+        parts = [
+            f"SELECT {', '.join(values)} FROM {self.table.name} {self.table.by_range} "
+            f"WHERE {pending} AND {self.table.where} AND {condition} AND {self.free} "
             f"ORDER BY {order} LIMIT :limit"
-        )
+            for pending in ([self.pending] if scan == "sorted" else self.table.pending_ranges())
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        merged = f"ORDER BY looper_at, {', '.join(self.key_names)} LIMIT :limit"
+        return f"({') UNION ALL ('.join(parts)}) {merged}"
 
     def entering(self, values: str) -> str:
         """The start of an insert of new entries, from a row's key, `seen` and digest."""

@@ -58,6 +58,7 @@ class Description:
                 )
         self.recycles_keys = dialect.recycles_keys(connection, self.real)
         self.untouched = dialect.untouched(connection, self.name)
+        self.by_range = dialect.by_range(connection, self.real) if self.indexed() else ""
         self.ledger = ledger_table(MetaData(), self.real, schema, self.keys, self.delivered.name)
         self.where = self._where()
         self._pending, self.done = self._marks()
@@ -71,6 +72,12 @@ class Description:
     def pending(self, *, qualified: bool = True) -> str:
         name = self.dialect.quote(self.real.name if qualified else None, self.delivered.name)
         return " OR ".join(f"{name} {test}" for test in self._pending).join("()")
+
+    def pending_ranges(self) -> list[str]:
+        """`pending`, in parts that the index has in order. With an OR, all would be sorted."""
+        if not self.by_range:
+            return [self.pending()]
+        return [f"({self.column(self.delivered)} {test})" for test in self._pending]
 
     def index_ddl(self) -> str:
         """The index that lets a claim find due rows in order."""

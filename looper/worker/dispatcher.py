@@ -33,7 +33,8 @@ class Dispatcher:
         self._rate = rate
         self._allowance, self._allowed_at = 1.0, time.monotonic()
         self._ahead = 0
-        self._fits = 0.0
+        self._fits = 0.0  # how many rows the slots will get to soon
+        self._room = math.inf  # how many of the size last seen a batch has the bytes for
         self._racing = False
         self._found = threading.Event()  # the latest of the overlapping claims has its rows
         self._found.set()
@@ -95,8 +96,10 @@ class Dispatcher:
         batch, stubs = claim()
         self._racing = len(batch.keys) >= LARGE
         self._give(stubs)
-        if batch.bytes <= 0:
-            self._ahead = min(self._ahead, len(batch.keys))
+        if batch.keys:
+            # With some to spare, as a claim that finds too much has to start over.
+            self._room = 0.8 * MAX_BYTES * len(batch.keys) / max(MAX_BYTES - batch.bytes, 1)
+            self._ahead = int(min(self._ahead, self._room))
         if (
             not batch.room
             or self._coming
@@ -179,7 +182,9 @@ class Dispatcher:
             self._fits = (
                 len(slots.slots) * _AHEAD_SECONDS / max(each, 1e-9) if each < _SLOW_SECONDS else 0
             )
-            self._ahead = int(min(self._fits, self._large, max(2 * self._ahead, len(slots.slots))))
+            self._ahead = int(
+                min(self._fits, self._large, self._room, max(2 * self._ahead, len(slots.slots)))
+            )
         else:
             return
         self._measured = finished, seconds

@@ -17,7 +17,7 @@ class Trouble(enum.Enum):
     """What an error from the database means for Looper."""
 
     BUSY = enum.auto()  # someone holds a lock; soon they won't
-    MISSING = enum.auto()  # no such table or column
+    MISSING = enum.auto()  # no such table, column or index
     REFUSED = enum.auto()  # a constraint or a trigger rejected one row
     MISTAKE = enum.auto()  # a wrong password, database name, right or piece of SQL
     OUTAGE = enum.auto()  # anything else, which waiting may cure
@@ -82,6 +82,10 @@ class Dialect(abc.ABC):
     def recycles_keys(self, connection: Connection, table: Table) -> bool:
         """Whether the database itself gives a deleted row's key to the next row."""
         return False
+
+    def by_range(self, connection: Connection, table: Table) -> str:
+        """What follows the name of an indexed table, to have a scan begin at the cursor."""
+        return ""
 
     def version(self, schema: str | None) -> str | None:
         """A query whose answer changes whenever another connection commits, if there is one."""

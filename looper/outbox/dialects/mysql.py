@@ -10,9 +10,10 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, ProgrammingErr
 from looper.errors import ConfigError
 from looper.outbox.dialects.base import Dialect, Key, Trouble, raw
 
+_NO_SUCH_INDEX = 1176
 _CODES = {
     Trouble.BUSY: (1020, 1205, 1213, 1412, 3572),
-    Trouble.MISSING: (1054, 1146),
+    Trouble.MISSING: (1054, 1146, _NO_SUCH_INDEX),
     Trouble.REFUSED: (1292, 1364, 1442, 1643, 1644, 3819, 4025),
     Trouble.MISTAKE: (1044, 1045, 1049, 1142, 1143, 1267, 1305, 1698),
 }
@@ -67,6 +68,19 @@ class MySQL(Dialect):
             if name in table.c and isinstance(kind := table.c[name].type, String):
                 kind.collation = collation
         return table.schema
+
+    def by_range(self, connection: Connection, table: Table) -> str:
+        # Where a range covers much of the table, the planner drops it and reads every pending row
+        # before the cursor. Forcing prevents that, and naming all leaves it the choice of index.
+        usable, name = ["PRIMARY"], self.quote(table.schema, table.name)
+        for index in sorted(self.quote(index.name) for index in table.indexes):
+            try:
+                connection.execute(text(f"SELECT 1 FROM {name} FORCE INDEX ({index}) LIMIT 0"))
+                usable.append(index)
+            except DBAPIError as error:  # one that is ignored, or invisible
+                if self.trouble(error) is not Trouble.MISSING:
+                    raise
+        return f"FORCE INDEX ({', '.join(usable)})"
 
     def among(self, columns: Sequence[str], keys: Sequence[Column[Any]]) -> str:
         return f"({', '.join(columns)}) IN :keys"

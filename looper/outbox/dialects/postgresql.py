@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
+from uuid import UUID
 
 from sqlalchemy import URL, Column, Connection, Enum, Integer, LargeBinary, String, Table, text
 from sqlalchemy.exc import DBAPIError
@@ -94,13 +95,7 @@ class PostgreSQL(Dialect):
 
     def key_set(self, keys: Collection[Key], columns: Sequence[Column[Any]]) -> dict[str, Any]:
         parts = [keys] if len(columns) == 1 else [[k[n] for k in keys] for n in range(len(columns))]
-        return {
-            # The drivers take ten times as long to write out a list of integers.
-            f"keys_{n}": f"{{{str(list(part))[1:-1]}}}"
-            if isinstance(column.type, Integer)
-            else list(part)
-            for n, (column, part) in enumerate(zip(columns, parts, strict=True))
-        }
+        return {f"keys_{n}": _array(list(part), columns[n]) for n, part in enumerate(parts)}
 
     def checksum(self, sql: str) -> str:
         return f"coalesce(hashtext(nullif(CAST({sql} AS text) COLLATE \"C\", '')), 0)"
@@ -123,3 +118,12 @@ class PostgreSQL(Dialect):
             return Trouble.OUTAGE
         # A trigger may raise any code that it likes.
         return Trouble.MISTAKE if code[:2] in ("0A", "28", "3D", "3F", "42") else Trouble.REFUSED
+
+
+def _array(values: list[Any], column: Column[Any]) -> Any:
+    """The drivers take several times as long to write out a list of the usual keys."""
+    if isinstance(column.type, Integer):
+        return f"{{{str(values)[1:-1]}}}"
+    if set(map(type, values)) == {UUID}:
+        return f"{{{','.join([value.hex for value in values])}}}"
+    return values

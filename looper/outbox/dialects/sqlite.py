@@ -177,7 +177,8 @@ class SQLite(Dialect):
         return f"length({sql})"
 
     def join(self, parts: Sequence[str]) -> str:
-        return f"printf('{','.join(['%s'] * len(parts))}', {', '.join(parts)})"
+        pattern = ",".join(part if part.isdigit() else "%s" for part in parts)
+        return f"printf({', '.join([repr(pattern), *(p for p in parts if not p.isdigit())])})"
 
     def trouble(self, error: DBAPIError) -> Trouble:
         if str(error.orig).startswith(("no such table", "no such column")):
