@@ -1,7 +1,8 @@
 """The shortcuts that make a drain fast give the same results as the long way."""
 
-import asyncio
 import enum
+import threading
+import time
 import uuid
 from datetime import date
 from decimal import Decimal
@@ -119,15 +120,41 @@ def test_a_role_with_rights_on_columns_alone_causes_no_errors(db):
     assert "denied" not in (db.server.home / "log").read_text()[before:]
 
 
+def test_a_large_row_among_small_ones_arrives_whole(db):
+    db.add(2000)
+    for key in (large := range(1100, 2000, 100)):
+        db.edit(key, body="x" * 60_000)
+    sizes = {}
+    Worker(db.engine, "mailings", deliver=lambda r: sizes.update({r.id: len(r.body)})).drain()
+    assert sizes == {key: 60_000 if key in large else 2 for key in range(1, 2001)}
+
+
 @pytest.mark.only("postgresql")
-def test_thousands_of_slots_do_not_stall_on_the_batch_that_is_coming(db):
-    fill(db, rows := 40_000)
+def test_a_batch_claimed_ahead_is_run_though_the_database_slows_down(db, monkeypatch):
+    fill(db, rows := 30_000)
+    monkeypatch.setattr(dispatcher, "_RECORD_SECONDS", 60)
+
+    def deliver(row):
+        if row.id == 15_000:
+            monkeypatch.setattr(dispatcher, "_RECORD_SECONDS", 0)
+            time.sleep(0.05)  # for the next batch to arrive, and too short to be handed back
+
+    with Worker(db.engine, "mailings", deliver=deliver).background():
+        eventually(lambda: len(db.delivered()) == rows)
+
+
+def test_rows_that_go_stale_in_many_slots_do_not_get_a_thread_each(db):
+    db.add(1000)
+    seen, threads = [], []
 
     async def deliver(row):
-        await asyncio.sleep(0)
+        if not seen:
+            time.sleep(0.2)  # blocks the event loop, past the time that the others stay fresh
+        seen.append(row.id)
+        threads.append(sum(t.name.startswith("looper-aside") for t in threading.enumerate()))
 
-    with Worker(db.engine, "mailings", deliver=deliver, concurrency=8000).background():
-        eventually(lambda: len(db.delivered()) == rows, 60)
+    Worker(db.engine, "mailings", deliver=deliver, concurrency=500).drain()
+    assert sorted(seen) == list(range(1, 1001)) and max(threads) < 50
 
 
 @pytest.mark.only("postgresql", "mariadb")

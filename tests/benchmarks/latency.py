@@ -1,4 +1,4 @@
-"""How soon a row starts: python -m tests.benchmarks.latency [GROUP...]"""
+"""How soon a row starts, and is recorded: python -m tests.benchmarks.latency [GROUP...]"""
 
 import asyncio
 import random
@@ -11,13 +11,15 @@ from datetime import UTC
 from sqlalchemy import create_engine
 
 from looper import Outbox, Worker
+from looper.outbox.keeper import Keeper
 from looper.outbox.outbox import inspecting
 from looper.outbox.wakeups import notify_ddl
 from tests.benchmarks import peers
-from tests.benchmarks.harness import isolated, main
+from tests.benchmarks.harness import fill, isolated, main, rest
 from tests.support import mailings, utc
 
-ROWS = 60
+KINDS = "postgresql", "sqlite", "mariadb"
+ROWS, BACKLOG = 60, 200_000
 HEAD_START = 1.5  # for the worker's process to start and fall idle
 
 
@@ -98,6 +100,29 @@ def scheduled(db):
     return isolated(looper_consumer, db.url)
 
 
+def recording_consumer(url):
+    """In a full drain, the 90th percentile of the wait from a handler's end to its mark."""
+    ended, waits, let_go = {}, [], Keeper._let_go
+
+    def recorded(keeper, hold, outcomes, *more):
+        now = time.perf_counter()
+        waits.extend(now - ended.pop(key) for key in outcomes if key in ended)
+        let_go(keeper, hold, outcomes, *more)
+
+    def deliver(row):
+        ended[row[0]] = time.perf_counter()
+
+    Keeper._let_go = recorded
+    assert Worker(url, "mailings", deliver=deliver).drain().delivered == len(waits) == BACKLOG
+    return statistics.quantiles(waits, n=10)[-1] * 1000
+
+
+def recording(db):
+    fill(db.create(), BACKLOG)
+    rest(db)
+    return isolated(recording_consumer, db.url)
+
+
 GROUPS = {
     "insert to handler, postgresql": (
         "postgresql",
@@ -109,8 +134,9 @@ GROUPS = {
     "insert to handler, sqlite": ("sqlite", {"Looper": inserted}),
     **{
         f"lateness of a row scheduled ahead, {kind}": (kind, {"Looper": scheduled})
-        for kind in ("postgresql", "sqlite", "mariadb")
+        for kind in KINDS
     },
+    **{f"handler to mark, {kind}": (kind, {"Looper": recording}) for kind in KINDS},
 }
 
 if __name__ == "__main__":
