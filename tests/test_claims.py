@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -21,6 +22,7 @@ from looper import (
     current_claim,
     next_for_delivery,
 )
+from looper.outbox import lending
 from tests.support import Base, Mailing, deliver_all, effects, eventually, keys, mailings, utc
 
 AT_ONCE = Backoff(first=0)
@@ -323,14 +325,45 @@ def test_a_loop_that_is_left_for_another_reason_keeps_its_claims(db):
     assert db.delivered() == [2, 3]
 
 
-def test_claims_dropped_inside_a_reference_cycle_come_back(db):
+def test_claims_dropped_inside_a_reference_cycle_come_back(db, monkeypatch):
     db.add()
-    gc.disable()  # as in a process that allocates too little to collect
+    monkeypatch.setattr(lending, "_collect_at", 0)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(10**9)  # as in a process that allocates too little to collect
     try:
         cycle = [next_for_delivery(db.engine, Outbox("mailings", lease=1))]
         cycle.append(cycle)
         del cycle
         eventually(lambda: not db.entries())
     finally:
-        gc.enable()
+        gc.set_threshold(*thresholds)
     assert next_for_delivery(db.engine, "mailings")[0].attempt == 1
+
+
+def test_a_loop_that_breaks_after_a_failure_can_go_on_with_the_rest(db):
+    db.add(3)
+    claims = next_for_delivery(db.engine, "mailings", limit=3)
+    for claim in claims:
+        with pytest.raises(OSError), claim:
+            raise OSError
+        break
+    for claim in claims[1:]:
+        with claim:
+            assert not next_for_delivery(db.engine, "mailings")
+    assert db.delivered() == [2, 3]
+
+
+def test_threads_can_share_one_iterator_over_claims_that_have_waited(db):
+    db.add(40)
+    turns = iter(next_for_delivery(db.engine, "mailings", limit=40))
+    time.sleep(0.15)  # so that each is read again, inside `next`
+
+    def work():
+        for claim in turns:
+            with claim:
+                pass
+
+    with ThreadPoolExecutor(4) as pool:
+        for each in [pool.submit(work) for _ in range(4)]:
+            each.result()
+    eventually(lambda: len(db.delivered()) == 40)

@@ -1,8 +1,10 @@
 """The shortcuts that make a drain fast give the same results as the long way."""
 
 import enum
+import sqlite3
 import threading
 import time
+import tracemalloc
 import uuid
 from datetime import date
 from decimal import Decimal
@@ -14,9 +16,11 @@ from sqlalchemy.orm.exc import DetachedInstanceError
 
 from looper import Flag, Outbox, Worker, current_claim, next_for_delivery
 from looper.outbox import claiming, taking
+from looper.outbox.ledger import Ledger
+from looper.outbox.private import PrivateLink
 from looper.worker import dispatcher
 from tests.benchmarks.harness import fill
-from tests.support import LEDGER, LazyMailing, Time, eventually, mailings, utc
+from tests.support import LEDGER, LazyMailing, Mailing, Time, eventually, mailings, utc
 
 
 class Shouted(sa.TypeDecorator):
@@ -48,10 +52,11 @@ def test_rows_of_any_type_and_size_are_as_sqlalchemy_reads_them(empty, limit, re
         "t",
         sa.MetaData(),
         sa.Column("id", sa.Integer, primary_key=True),
-        sa.Column("sent", sa.Integer),
+        sa.Column("sent", sa.Integer, nullable=False, default=0),
         sa.Column("body", Shouted),
         *(sa.Column(name, kind) for name, (kind, _) in COLUMNS.items()),
     )
+    sa.Index("due", table.c.sent, table.c.id)
     table.create(empty.engine)
     values = {name: value for name, (_, value) in COLUMNS.items()}
     sizes = [0, 10, 1990, 2000, 2001, 9000] * 10
@@ -192,3 +197,51 @@ def test_a_lazy_row_has_its_session_only_while_it_is_delivered(db, handler):
     assert [object_session(row) for row in rows] == [None] * 4
     with pytest.raises(DetachedInstanceError):
         rows[0].body  # noqa: B018
+
+
+def test_a_session_that_the_handler_kept_is_closed_all_the_same(db):
+    db.add()
+    kept = []
+    Worker(db.engine, LazyMailing, deliver=lambda r: kept.extend([r, object_session(r)])).drain()
+    with pytest.raises(DetachedInstanceError):
+        kept[0].body  # noqa: B018
+
+
+@pytest.mark.parametrize("model", [Mailing, LazyMailing])
+def test_a_rollback_undoes_an_edit_made_before_the_session_was_used(db, model):
+    db.add()
+    with (claim := next_for_delivery(db.engine, model)[0]) as row:
+        row.recipient = "edited"
+        claim.session.rollback()
+    assert (db.delivered(), db.column("SELECT recipient FROM mailings")) == ([1], ["a@example.com"])
+
+
+@pytest.mark.parametrize("columns", [1, 10])
+def test_a_scan_that_meets_large_rows_reads_little_more_than_a_batch(db, columns):
+    names = [f"text_{n}" for n in range(columns)]
+    for name in names:
+        db.execute(f"ALTER TABLE mailings ADD {name} TEXT")
+    fill(db, 1000)
+    db.execute(f"UPDATE mailings SET {', '.join(f'{n} = :v' for n in names)}", {"v": "x" * 7000})
+    link = PrivateLink(db.engine, 30)
+    claimer = claiming.Claimer(Ledger(link, Outbox("mailings")), lambda batch: None)
+    tracemalloc.start()
+    try:
+        batch = claimer.claim(1000, thorough=True, max_bytes=4e6)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        link.close()
+    assert peak < 6e6 and {row[-1] for row in batch.rows} == {"x" * 7000}
+
+
+@pytest.mark.only("sqlite")
+def test_the_sqlite_drivers_own_converters_apply(db, monkeypatch):
+    monkeypatch.setitem(sqlite3.converters, "REFERENCE", lambda raw: uuid.UUID(raw.decode()))
+    db.execute("ALTER TABLE mailings ADD ref REFERENCE")
+    db.add()
+    db.execute(f"UPDATE mailings SET ref = '{(ref := uuid.uuid4())}'")
+    table = sa.Table("mailings", sa.MetaData(), sa.Column("id"), sa.Column("ref"))
+    engine = sa.create_engine(db.url, connect_args={"detect_types": sqlite3.PARSE_DECLTYPES})
+    with next_for_delivery(engine, table)[0] as row:
+        assert row.ref == ref

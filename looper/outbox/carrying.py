@@ -14,40 +14,43 @@ from looper.outbox.dialects.mysql import MySQL
 from looper.outbox.dialects.postgresql import PostgreSQL
 from looper.outbox.statements import Statements
 
+# The largest row to carry in a stock, which may never be used.
+STOCKED_BYTES = 2000
+
 
 class Carrying:
     """In each result, a candidate's key, position and size come first, and its `columns` last.
-    Those are incomplete if its size is over `:small`, so that a scan can't fill memory.
 
-    Between them, PostgreSQL gives how many of the candidates it claimed, or NULL if it claimed none
-    because together they exceed `:bytes`. MariaDB gives the fingerprint, and SQLite NULL.
+    Between them, PostgreSQL gives how many of the candidates it claimed. If together they exceed
+    `:bytes` it claims none, and that count and the columns are NULL. SQLite gives NULL. MariaDB
+    gives the fingerprint, and its columns are incomplete for a row over `STOCKED_BYTES`.
 
     Attributes:
-        scans: The statements, by the name of the scan.
-        insert: Claims one row if it has this `:fingerprint`. None where there is no need.
+        scans: The statements, by the name of the scan. Empty if this table's can't carry rows.
+        singly: Whether only claims of one row use them, through `insert`.
+        insert: Claims a row if it has this `:fingerprint`.
     """
 
     def __init__(self, sql: Statements, columns: Sequence[Column[Any]]) -> None:
-        self.insert: str | None = None
+        self.scans: dict[str, str] = {}
+        self.singly, self.insert = isinstance(sql.dialect, MySQL), ""
         names = [sql.table.column(column) for column in columns]
+        scans = sql.scans.keys() - {"sorted"}
         if isinstance(sql.dialect, PostgreSQL):
-            self.scans = {name: _fused(sql, name, names) for name in sql.scans}
-            return
-        between = "NULL"
-        if isinstance(sql.dialect, MySQL):
-            between = sql.dialect.join([f"coalesce(crc32({name}), -1)" for name in names] or ["0"])
-            self.insert = sql.insert_where(f"AND {between} = :fingerprint")
-        sizes = {name.lower(): size for name, size in sql.sizes.items()}
-        values = [
-            f"CASE WHEN {size} <= :small THEN {name} END"
-            if (size := sizes.get(column.name.lower()))
-            else name
-            for name, column in zip(names, columns, strict=True)
-        ]
-        extra = [f"{value} AS value_{n}" for n, value in enumerate([between, *values])]
-        self.scans = {name: sql.candidates(name, *extra) for name in sql.scans}
-        if len(sql.table.pending_ranges()) > 1:
-            self.scans = sql.peek  # a UNION may change the types of the values
+            self.scans = {scan: _fused(sql, scan, names) for scan in scans}
+        # A sort would copy all the rows, and a UNION may change the types of their values.
+        elif names and sql.table.indexed() and len(sql.table.pending_ranges()) == 1:
+            extra = ["NULL", *names]
+            if self.singly:
+                fingerprint = sql.dialect.join([f"coalesce(crc32({name}), -1)" for name in names])
+                self.insert = sql.insert_where(f"AND {fingerprint} = :fingerprint")
+                extra = [fingerprint, *(_if_small(sql, column) for column in columns)]
+            self.scans = {scan: sql.candidates(scan, *extra) for scan in scans}
+
+
+def _if_small(sql: Statements, column: Column[Any]) -> str:
+    name, size = sql.table.column(column), sql.sizes.get(column.name.lower())
+    return f"CASE WHEN {size} <= {STOCKED_BYTES} THEN {name} END" if size else name
 
 
 def _fused(sql: Statements, scan: str, columns: list[str]) -> str:
@@ -58,9 +61,7 @@ def _fused(sql: Statements, scan: str, columns: list[str]) -> str:
         *(f"{column} AS value_{n}" for n, column in enumerate(columns)),
     )
     keys, fits = ", ".join(sql.key_names), "(SELECT fits FROM total)"
-    values = "".join(
-        f", CASE WHEN looper_size <= :small THEN value_{n} END" for n in range(len(columns))
-    )
+    values = "".join(f", CASE WHEN {fits} THEN value_{n} END" for n in range(len(columns)))
     return (
         f"WITH found AS MATERIALIZED ({found} {sql.dialect.lock_rows}), "
         "total AS (SELECT sum(looper_size) <= :bytes AS fits FROM found), "

@@ -2,16 +2,17 @@
 
 import os
 import time
+import weakref
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
 from looper.outbox import unawaited
 from looper.outbox.batch import Batch
 from looper.outbox.dialects.base import Key
-from looper.outbox.keeper import Hold, Keeper
+from looper.outbox.hold import Hold
+from looper.outbox.keeper import Keeper
 from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome, outcome_of, spec_for
 from looper.outbox.rows import UnreadableRow
 
@@ -81,7 +82,9 @@ class Ticket:
         if self.error is not None or self.released or (self.hold.orm and self._edited):
             return False
         if self.session is not None and self.session.idle:
-            self.session = None
+            session, self.session = weakref.ref(self.session), None
+            if (kept := session()) is not None:  # by the handler, so it has to be closed after all
+                kept.abandon()
         return self.session is None
 
     @property
@@ -118,7 +121,7 @@ class Ticket:
 def issue(keeper: Keeper, batch: Batch) -> list[Stub]:
     """Hold a batch, and return the rows to run. Those that can't be are settled here."""
     hold = keeper.hold(batch)
-    stubs = list(zip(repeat(hold), batch.keys, batch.rows, strict=False))
+    stubs = list(zip([hold] * len(batch.keys), batch.keys, batch.rows, strict=True))
     if not (batch.doomed or UnreadableRow in set(map(type, batch.rows))):
         return stubs
     runnable = []
@@ -195,7 +198,7 @@ class Claim(Generic[R]):
     def __enter__(self) -> R:
         ticket = self._ticket
         if not self.ready():
-            raise ClaimLost(f"row {self.key!r} is no longer due, or has gone to another worker")
+            raise ClaimLost(f"row {self.key!r} is no longer due, or is no longer held")
         if self._state != "new" or ticket.hold.keeper.pid != os.getpid():
             raise LooperError("a claim can be entered only once, in the process that made it")
         self._state = "running"

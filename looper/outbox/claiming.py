@@ -162,15 +162,16 @@ class Claimer:
     def _page(self, tx: Tx, batch: Batch, params: dict[str, Any]) -> int:
         """Claim from the next candidates, and return how many there were."""
         sql, cursor, stock = self._ledger.sql, self._cursor, self._stock
+        carrying = batch.carry and bool(batch.source.carrying.scans)
         if stock:
             found, won = take_stock(sql, tx, batch, params, stock)
-        elif batch.carry and not batch.source.carrying.insert:
+        elif carrying and not batch.source.carrying.singly:
             version = sql.version and tx.scalar(sql.version)
             self._scan(tx, batch, params, batch.room, carrying=True)
             found, won = take_carried(sql, tx, batch, params, stock, version)
         else:
             limit = max(batch.room, _STREAK if self._streak > _STREAK else 0)
-            self._scan(tx, batch, params, limit, carrying=batch.carry and batch.room == 1)
+            self._scan(tx, batch, params, limit, carrying=carrying and batch.room == 1)
             found, won = take_stock(sql, tx, batch, params, stock)
         if not found:
             return 0
@@ -189,7 +190,7 @@ class Claimer:
         params |= {} if cursor.key is None else sql.one(cursor.key)
         scan = cursor.scan
         self._stock += (
-            carry(tx, batch, scan, params) if carrying else tx.rows(sql.peek[scan], params)
+            carry(sql, tx, batch, scan, params) if carrying else tx.rows(sql.peek[scan], params)
         )
         if scan == "top":
             self.top.ran(started)

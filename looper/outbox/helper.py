@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any, TypeVar, overload
 
 from sqlalchemy import Engine, Row, Table, event
@@ -15,6 +14,7 @@ from looper.outbox.claim import Claim, Ticket, issue
 from looper.outbox.engines import Database, resolve, single_connection
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
+from looper.outbox.lending import Claims, collect_garbage, give_back_left_behind
 from looper.outbox.link import Busy
 from looper.outbox.private import link_to
 from looper.outbox.spec import Spec
@@ -25,23 +25,6 @@ MAX_LIMIT = 10_000
 _REMEMBERED = 64
 _keepers: dict[tuple[object, ...], Keeper] = {}
 _locks: dict[int, threading.Lock] = {}
-
-
-class Claims(list[Claim[R]]):
-    """A list of claims. Iterating skips those whose row has stopped being due."""
-
-    def __iter__(self) -> Iterator[Claim[R]]:
-        rest = super().__iter__()
-        for claim in filter(Claim.ready, rest):
-            raised = claim._raised
-            try:
-                yield claim
-            except GeneratorExit:
-                # Its exception ended the loop. Whatever keeps that keeps this list, in a frame.
-                if claim._raised and not raised:
-                    for each in rest:
-                        each._drop()
-                raise
 
 
 @overload
@@ -73,6 +56,7 @@ def next_for_delivery(db: Database, table: Any, *, limit: int = 1) -> Claims[Any
 
 def take(keeper: Keeper, limit: int) -> Claims[Any]:
     claimer = keeper.claimer
+    give_back_left_behind(keeper)
     with contextlib.suppress(Busy):
         claimer.tidy(wait=0)
     while True:
@@ -101,7 +85,8 @@ def _keeper(db: Database, table: Any) -> Keeper:
     if (keeper := _keepers.get(key)) is None:
         with _locks.setdefault(os.getpid(), threading.Lock()):
             if (keeper := _keepers.get(key)) is None:
-                keeper = _keepers[key] = Keeper(Ledger(link_to(engine, spec), spec), lends=True)
+                keeper = _keepers[key] = Keeper(Ledger(link_to(engine, spec), spec))
+                keeper.on_unused = collect_garbage
                 if not event.contains(engine, "engine_disposed", _forget):
                     event.listen(engine, "engine_disposed", _forget)
                 for oldest in list(_keepers)[:-_REMEMBERED]:

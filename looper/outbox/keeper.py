@@ -3,14 +3,12 @@
 import atexit
 import contextlib
 import functools
-import gc
 import os
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -19,6 +17,7 @@ from looper.errors import ClaimLost
 from looper.outbox.batch import Batch
 from looper.outbox.claiming import Claimer
 from looper.outbox.dialects.base import Key
+from looper.outbox.hold import Hold
 from looper.outbox.ledger import Ledger
 from looper.outbox.outage import Outage
 from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome
@@ -30,53 +29,19 @@ _RETRY_SECONDS = 0.02, 0.5
 _active: set["Keeper"] = set()
 
 
-@dataclass(eq=False)
-class Hold:
-    """The rows of one batch that are not settled yet."""
-
-    keeper: "Keeper"
-    token: int
-    keys: set[Key]
-    orm: bool
-    horizon: Any
-    present: Callable[[Any], Any]
-    attempts: dict[Key, int]
-    claimed_at: float = field(default_factory=time.monotonic)
-    renewed_at: float = field(default_factory=time.monotonic)
-    entered: set[Key] = field(default_factory=set)  # by `with claim`
-    doubtful: bool = False
-    _finished: list[Key] = field(default_factory=list)
-    _queued: bool = False
-
-    def deliver(self, key: Key) -> None:
-        """Submit the usual outcome. The settler hears of it once, however many rows follow."""
-        self._finished.append(key)
-        if not self._queued:
-            self._queued = True
-            self.keeper.submit(self)
-
-    def collect(self) -> dict[Key, Outcome]:
-        """Take the outcomes given to `deliver`."""
-        self._queued = False  # first, so that a key which comes too late queues it again
-        keys = self._finished[:]
-        del self._finished[: len(keys)]
-        return dict.fromkeys(keys, DELIVERED)
-
-
 Work = dict[Hold, dict[Key, Outcome]]
 
 
 class Keeper:
-    def __init__(
-        self, ledger: Ledger, outage: Outage | None = None, *, lends: bool = False
-    ) -> None:
-        """If it `lends`, its rows go out as claims, which the application may drop."""
-        self.ledger, self._lends = ledger, lends
+    def __init__(self, ledger: Ledger, outage: Outage | None = None) -> None:
+        self.ledger = ledger
         self.claimer = Claimer(ledger, self._abandon)
         self.outage = outage or Outage(ledger.label)
         self.counts: Counter[str] = Counter()
         self.on_settled: Callable[[], None] = lambda: None
         self.on_failure: Callable[[Any, Any, bool], None] = lambda row, error, parked: None
+        self.on_unused: Callable[[], None] = lambda: None  # a batch is old, and none is entered
+        self.left_behind: deque[Callable[[], Any]] = deque()  # weak references to claims
         self.dropped = False  # a claim was given back since the last `sync`
         self.pace = 0.0  # rows a second, in the last write of more than a trickle
         self.pid = os.getpid()
@@ -233,7 +198,8 @@ class Keeper:
         deferred, started = dict(self._deferred), time.monotonic()
         retrying = list(deferred) if started >= self._retry_at else []
         for hold in dict.fromkeys([*new, *retrying]):
-            outcomes = new.get(hold, {}) | deferred.pop(hold, {})
+            if not (outcomes := new.get(hold, {}) | deferred.pop(hold, {})):
+                continue
             retry, report = self._settle(hold, outcomes, wait=0.05)
             if retry:
                 deferred[hold] = retry
@@ -323,7 +289,6 @@ class Keeper:
 
     def _renew(self, over: threading.Event) -> None:
         ledger, lease = self.ledger, self.ledger.spec.lease
-        collect_at = 0.0
         # Often enough that a renewal which failed is tried several times within the grace.
         while not over.wait(min(lease / 20, 1)):
             started = time.monotonic()
@@ -344,12 +309,8 @@ class Keeper:
                 self.outage.passed("renew")
                 for hold in due:
                     hold.renewed_at = started
-            if self._lends and started > collect_at and not all(hold.entered for hold in due):
-                # Claims dropped inside a reference cycle would be renewed for as long as the
-                # process stays too quiet to set off a collection.
-                started = time.monotonic()
-                gc.collect()
-                collect_at = started + 200 * (time.monotonic() - started)
+            if not all(hold.entered for hold in due):
+                self.on_unused()
         self.outage.passed("renew")
 
 

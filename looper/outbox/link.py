@@ -42,15 +42,20 @@ class Tx:
 
     def rows(self, sql: str, params: dict[str, Any] | None = None) -> Sequence[Any]:
         """Run a query, written with `:name` parameters, and return its rows as tuples."""
-        rows: Sequence[Any] = self._guard(self._execute, sql, params or {}, True)
+        rows: Sequence[Any] = self.read(sql, params or {}, lambda cursor: cursor.fetchall())
         return rows
+
+    def read(self, sql: str, params: dict[str, Any], reader: Callable[[Any], T]) -> T:
+        """Run a query, and return what `reader` makes of the driver's cursor."""
+        result: T = self._guard(self._execute, sql, params, reader)
+        return result
 
     def scalar(self, sql: str, params: dict[str, Any] | None = None) -> Any:
         return next((row[0] for row in self.rows(sql, params)), None)
 
     def count(self, sql: str, params: dict[str, Any] | None = None) -> int:
         """Run a write, and return how many rows it matched."""
-        return int(self._guard(self._execute, sql, params or {}, False))
+        return self.read(sql, params or {}, lambda cursor: int(cursor.rowcount))
 
     def type_codes(self) -> list[Any]:
         """The driver's types for the columns of the last query."""
@@ -59,12 +64,12 @@ class Tx:
     def commit(self) -> None:
         self._guard(raw(self.connection).commit)
 
-    def _execute(self, sql: str, params: dict[str, Any], fetch: bool) -> Any:
+    def _execute(self, sql: str, params: dict[str, Any], read: Callable[[Any], Any]) -> Any:
         statement, names, positional = _compile(sql, self.connection.dialect)
         values = [self._link.clock() if name == "clock" else params[name] for name in names]
         cursor = self._link.dialect.cursor(self.connection)
         cursor.execute(statement, values if positional else dict(zip(names, values, strict=True)))
-        return cursor.fetchall() if fetch else cursor.rowcount
+        return read(cursor)
 
     def _guard(self, function: Callable[..., Any], *args: Any) -> Any:
         """Raise the driver's errors as SQLAlchemy would."""

@@ -30,14 +30,18 @@ class ClaimSession(Session):
         self.used = False  # for more than loading the row's own attributes
         # A row that the handler has put in a session of its own is that session's to save.
         if ledger.spec.mapper is not None and row is not None and object_session(row) is None:
-            self._attaching = True
+            # An edit that was made already needs the transaction, for a rollback to undo it.
+            self._attaching = not row._sa_instance_state.modified
             self.add(row)
             self._attaching = False
 
     def _autobegin_t(self, *args: Any, **kwargs: Any) -> Any:
         # Most rows never use their session, and a transaction costs more than their delivery.
         # Without one it is as after a commit, and begins one when it is first used.
-        return None if self._attaching else super()._autobegin_t(*args, **kwargs)
+        if self._attaching:
+            self._attaching = False  # a listener may yet run a query
+            return None
+        return super()._autobegin_t(*args, **kwargs)
 
     def get_bind(self, *_: Any, **__: Any) -> Connection:
         if self._held is None:

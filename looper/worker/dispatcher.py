@@ -12,6 +12,7 @@ from typing import Any
 from looper.control import Control
 from looper.outbox.batch import Batch
 from looper.outbox.claim import FRESH_SECONDS, Stub, Ticket, issue
+from looper.outbox.hold import Hold
 from looper.outbox.keeper import Keeper
 from looper.worker.slots import Slots
 
@@ -41,7 +42,7 @@ class Dispatcher:
         self._claimers = ThreadPoolExecutor(2, "looper-claim")
         self._coming: deque[Future[Claimed]] = deque()
         self._measured = (0, 0.0)
-        self._suspect: tuple[Ticket, bool] | None = None  # and whether it must run alone
+        self._suspect: tuple[Hold, bool] | None = None  # and whether it must run alone
         self._options: dict[str, Any] = {
             "wait": 0.05,
             "overdue": lambda seconds: control.stopping and seconds > 1,
@@ -56,7 +57,7 @@ class Dispatcher:
         busy = slots.open
         free = len(slots.slots) - busy
         waiting = FRESH_SECONDS / 2 if slots.ready or self._coming else math.inf
-        if self._suspect and self._suspect[0].key not in self._suspect[0].hold.keys:
+        if self._suspect and not self._suspect[0].keys:
             self._suspect = None
         # Finished rows that aren't recorded yet would run again after a crash: bound them. Those
         # that someone has locked get more room, so that they don't hold up the rest.
@@ -78,7 +79,7 @@ class Dispatcher:
                 return min(waiting, sleep)  # let the slots empty for its last attempt
             batch = claimer.claim_suspect(**self._options)
             self._give(stubs := issue(keeper, batch))
-            self._suspect = (Ticket(*stubs[0]), batch.alone) if stubs else None
+            self._suspect = (stubs[0][0], batch.alone) if stubs else None
             return 0
         idle = not (busy or unsettled or self._coming)
         claim: Callable[[], Claimed] = functools.partial(self._claim, want, thorough and idle)

@@ -5,7 +5,18 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 from uuid import UUID
 
-from sqlalchemy import URL, Column, Connection, Enum, Integer, LargeBinary, String, Table, text
+from sqlalchemy import (
+    URL,
+    Column,
+    Connection,
+    Enum,
+    Integer,
+    LargeBinary,
+    String,
+    Table,
+    Uuid,
+    text,
+)
 from sqlalchemy.exc import DBAPIError
 
 from looper.outbox.dialects.base import Dialect, Key, Trouble, escape, raw, unescape
@@ -124,6 +135,6 @@ def _array(values: list[Any], column: Column[Any]) -> Any:
     """The drivers take several times as long to write out a list of the usual keys."""
     if isinstance(column.type, Integer):
         return f"{{{str(values)[1:-1]}}}"
-    if set(map(type, values)) == {UUID}:
+    if isinstance(column.type, Uuid) and set(map(type, values)) == {UUID}:
         return f"{{{','.join([value.hex for value in values])}}}"
     return values
