@@ -96,7 +96,7 @@ GROUPS = {
         "postgresql",
         {
             "graphile-worker, local queue 500": peer(peers.graphile, ROWS, 500, 24),
-            "graphile-worker, local queue 2,000": peer(peers.graphile, ROWS, 2000, 24),
+            "graphile-worker, local queue 8,000": peer(peers.graphile, ROWS, 8000, 24),
             "pgqueuer, batch 1,000": peer(peers.pgqueuer, 50_000, 1000),
             **LOOPER,
             "Looper, async handler": on_table(worker, ROWS, asynchronous=True),
