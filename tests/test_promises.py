@@ -466,3 +466,15 @@ def test_noting_each_failure_in_the_row_does_not_cancel_the_backoff(db, noted_by
             db.edit(1, body=f"failure {runs}")
     assert runs == (1 if noted_by == "the handler" else 2)
     assert Outbox("mailings").status(db.engine).retrying == 1
+
+
+def test_a_row_whose_lease_ran_out_while_it_waited_is_renewed_before_it_starts(db, rival):
+    db.add()
+    (claim,) = next_for_delivery(db.engine, "mailings")
+    db.expire()
+    assert not rival()
+    db.expire()  # as after a freeze: the next claimer would take it
+    time.sleep(0.11)
+    with claim:
+        assert not rival()
+    assert db.delivered() == [1]

@@ -210,7 +210,8 @@ class Ledger:
         def read(tx: Tx) -> Any:
             sql = self.sql
             query = (
-                f"SELECT {sql.entry('_entry.token')}, {sql.entry(sql.changed)} "
+                f"SELECT {sql.entry('_entry.token')}, {sql.entry(sql.changed)}, "
+                f"{sql.entry(f'_entry.flagged = 1 OR _entry.held_until <= {sql.clock}')} "
                 f"FROM {sql.table.name} WHERE {sql.among} AND {sql.still_pending} "
                 f"AND {sql.table.where} AND {sql.due}"
             )
@@ -222,6 +223,10 @@ class Ledger:
                 if entry is None or entry.token != token:
                     return None
                 self.note_edit(tx, key)  # or the version about to run would pass for a new row
+            if found[0][2]:  # after a freeze or an outage, it could be taken over as it starts
+                tx.write()
+                if not tx.count(sql.renew, sql.many([key], **self.lease(token))):
+                    return None
             return self.rows.read(tx, key)
 
         return self.run(read)
