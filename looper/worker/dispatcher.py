@@ -20,7 +20,7 @@ from looper.worker.slots import Slots
 # record them within `_RECORD_SECONDS`, since until then a crash would have them run again.
 LARGE, LARGEST = 1000, 2000
 _RECORD_SECONDS = 0.025
-MAX_BYTES = 4_000_000
+MAX_BYTES = 3_000_000
 # Rows are claimed ahead only if the slots will get to them within about this long.
 _AHEAD_SECONDS = 0.03
 _SLOW_SECONDS = 0.05
@@ -35,7 +35,9 @@ class Dispatcher:
         self._allowance, self._allowed_at = 1.0, time.monotonic()
         self._ahead = 0
         self._fits = 0.0  # how many rows the slots will get to soon
-        self._room = math.inf  # how many of the size last seen a batch has the bytes for
+        self._room = (
+            math.inf
+        )  # how many of the size last seen a batch can hold, beside a free slot's
         self._racing = False
         self._found = threading.Event()  # the latest of the overlapping claims has its rows
         self._found.set()
@@ -99,7 +101,8 @@ class Dispatcher:
         self._give(stubs)
         if batch.keys:
             # With some to spare, as a claim that finds too much has to start over.
-            self._room = 0.8 * MAX_BYTES * len(batch.keys) / max(MAX_BYTES - batch.bytes, 1)
+            each = max(MAX_BYTES - batch.bytes, 1) / len(batch.keys)
+            self._room = max(0.8 * MAX_BYTES / each - 1, 0)
             self._ahead = int(min(self._ahead, self._room))
         if (
             not batch.room

@@ -37,7 +37,9 @@ def contender(*, keys=(Integer,), body="x" * 100, shuffled=False, flag=False):
                 "scheduled_at": start
                 + timedelta(seconds=chance.randrange(ROWS) if shuffled else n),
                 **{
-                    key.name: uuid.UUID(int=chance.getrandbits(128)) if kind is Uuid else n
+                    key.name: uuid.UUID(int=chance.getrandbits(128), version=4)
+                    if kind is Uuid
+                    else n
                     for key, kind in zip(table.primary_key, keys, strict=True)
                 },
             }
