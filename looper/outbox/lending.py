@@ -4,6 +4,7 @@ A dropped claim gives itself back. But a reference cycle, or a traceback that so
 hold one that no code will ever enter, and its lease would be renewed for good.
 """
 
+import contextlib
 import gc
 import threading
 import time
@@ -60,7 +61,8 @@ def collect_garbage() -> None:
     if gc.isenabled() and time.monotonic() > _collect_at:
         _collect_at = time.monotonic() + 60
         # The application's finalizers may block, and must not hold up a renewal.
-        threading.Thread(target=_collect, name="looper-collect", daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # no thread can start once Python is exiting
+            threading.Thread(target=_collect, name="looper-collect", daemon=True).start()
 
 
 def _collect() -> None:

@@ -35,9 +35,7 @@ class Dispatcher:
         self._allowance, self._allowed_at = 1.0, time.monotonic()
         self._ahead = 0
         self._fits = 0.0  # how many rows the slots will get to soon
-        self._room = (
-            math.inf
-        )  # how many of the size last seen a batch can hold, beside a free slot's
+        self._room = math.inf  # how many more of the size last seen fit in a batch
         self._racing = False
         self._found = threading.Event()  # the latest of the overlapping claims has its rows
         self._found.set()
