@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from looper.aio import EventLoop
 
-# Windows runs no signal handler while a thread waits on a lock.
-LONGEST_BLOCK = 0.05 if sys.platform == "win32" else 3600.0
+# Windows runs no signal handler while a thread waits on a lock. Elsewhere, neither does a signal
+# that goes to another thread, or comes just as the wait begins.
+LONGEST_BLOCK = 0.05 if sys.platform == "win32" else 0.25
 
 
 class Control:

@@ -91,3 +91,12 @@ def test_requests_are_safe_inside_a_signal_handler(spawn):
         signal.setitimer(signal.ITIMER_REAL, 0)
     """
     spawn(script).ends()
+
+
+@pytest.mark.parametrize("args", [[], ["run_all"]], ids=["one", "several"])
+def test_a_signal_that_does_not_interrupt_the_main_threads_wait_is_still_heard(spawn, args):
+    elsewhere = """
+    import signal, threading
+    threading.Timer(1, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+    """
+    assert "returned" in spawn(elsewhere.rstrip(" ") + SLEEPER, *args).ends(timeout=15)
