@@ -49,7 +49,8 @@ class Carrying:
 
 
 def _if_small(sql: Statements, column: Column[Any]) -> str:
-    name, size = sql.table.column(column), sql.sizes.get(column.name.lower())
+    sizes = {name.lower(): size for name, size in sql.sizes.items()}  # MariaDB ignores case
+    name, size = sql.table.column(column), sizes.get(column.name.lower())
     return f"CASE WHEN {size} <= {STOCKED_BYTES} THEN {name} END" if size else name
 
 

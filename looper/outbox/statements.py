@@ -52,7 +52,7 @@ class Statements:
         )
         # Of the columns that can be large.
         self.sizes = {
-            column.name.lower(): dialect.size(table.column(column), column)
+            column.name: dialect.size(table.column(column), column)
             for column in table.real.c
             if not isinstance(column.type, _FIXED_SIZE)
             and (getattr(column.type, "length", None) or 1000) >= 1000

@@ -65,14 +65,12 @@ def watch(keeper: Keeper, wake: Callable[[], None]) -> Callable[[], None]:
 def _poll_version(
     keeper: Keeper, connection: Connection, wake: Callable[[], None], over: threading.Event
 ) -> None:
-    ledger, database, seen = keeper.ledger, raw(connection), None
-    pragma = (
-        f"PRAGMA {ledger.sql.dialect.quote(ledger.sql.table.real.schema or 'main')}.data_version"
-    )
+    version_sql, database, seen = keeper.ledger.sql.version, raw(connection), None
+    assert version_sql
     while not over.is_set():
         time.sleep(_SQLITE_POLL_SECONDS)
         with contextlib.suppress(database.OperationalError):  # locked: look again next time
-            version = database.execute(pragma).fetchall()
+            version = database.execute(version_sql).fetchall()
             if version != seen:
                 seen = version
                 keeper.claimer.note_write()
