@@ -1,28 +1,31 @@
-"""The one event loop on which a looper's coroutines run."""
+"""The one event loop on which the coroutines of a process's loopers run."""
 
 import asyncio
+import contextvars
+import functools
+import os
+import sys
 import threading
-from collections.abc import Awaitable, Coroutine
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Executor, Future
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
 class EventLoop:
-    """The caller's event loop if one is lent, else one on a thread of its own."""
+    """One run's use of an event loop: the application's if it is lent, else the shared one."""
+
+    lent = False
 
     def __init__(self, lent: asyncio.AbstractEventLoop | None = None) -> None:
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self.loop = lent or self._runner.get_loop()
-        self._thread = threading.Thread(target=self._serve, name="looper-async", daemon=True)
+        self.lent = lent is not None
         self._tasks: set[Future[None]] = set()
-        if not lent:
-            self._thread.start()
-
-    def _serve(self) -> None:
-        with self._runner:
-            self.loop.run_forever()
+        self._thread: _LoopThread | None = None
+        if lent is None:
+            self._thread = _shared.acquire()
+            lent = self._thread.loop
+        self.loop = lent
 
     def submit(self, awaitable: Awaitable[T]) -> "Future[T]":
         """Start `awaitable` from another thread."""
@@ -37,12 +40,114 @@ class EventLoop:
         self._start(relay())
         return future
 
-    def _start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _start(self, coroutine: Coroutine[object, object, None]) -> None:
         task = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         self._tasks.add(task)  # asyncio holds tasks only weakly
         task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
-        if self._thread.is_alive():
-            self.loop.call_soon_threadsafe(self.loop.stop)
-            self._thread.join()
+        thread, self._thread = self._thread, None
+        if thread:
+            thread.release()
+
+
+class _LoopThread:
+    """An event loop on a thread, and the count of the runs that use it.
+
+    It outlives them, as an async engine or client stays bound to the loop that first used it.
+    """
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        _outlive_main_thread(self.loop)
+        self.thread = threading.Thread(target=self._serve, name="looper-async", daemon=True)
+        self.nested = _Shared()
+        self._users = 0
+        self._lock = threading.Lock()
+        self.thread.start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self.loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):
+                continue  # it stays in the task that raised it, and other loopers need the loop
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def release(self) -> None:
+        """The last run to end cancels the tasks that were left behind, as `asyncio.run` would."""
+        with self._lock:
+            self._users -= 1
+            if self._users or not self.thread.is_alive():
+                return
+            # Scheduled under the lock, so that it sees no task of a later run.
+            done: Future[None] = Future()
+            self.loop.call_soon_threadsafe(self._cancel_tasks, done)
+        done.result()
+
+    def _cancel_tasks(self, done: "Future[None]") -> None:
+        tasks = asyncio.all_tasks(self.loop)
+        for task in tasks:
+            task.cancel()
+        ended = asyncio.gather(asyncio.sleep(0), *tasks, return_exceptions=True)
+        ended.add_done_callback(lambda _: done.set_result(None))
+
+
+class _Shared:
+    """A `_LoopThread` that starts on first use."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._running: _LoopThread | None = None
+
+    def acquire(self) -> _LoopThread:
+        with self._lock:
+            running = self._running = self._running or _LoopThread()
+        if running.thread is threading.current_thread():
+            return running.nested.acquire()  # a coroutine that runs a looper blocks its own loop
+        running.acquire()
+        return running
+
+
+_shared = _Shared()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_shared.forget)
+
+
+def on_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
+    """Like `asyncio.to_thread`, whose pool refuses work once the main thread has returned."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[run], name="looper-call", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def _outlive_main_thread(loop: asyncio.AbstractEventLoop) -> None:
+    """Keep `asyncio.to_thread` and name look-ups working once the main thread has returned."""
+    in_pool = loop.run_in_executor
+
+    def run_in_executor(
+        executor: Executor | None, func: Callable[..., T], *args: object
+    ) -> "asyncio.Future[T]":
+        try:
+            return in_pool(executor, func, *args)
+        except RuntimeError as error:
+            if executor is not None or "shutdown" not in str(error):
+                raise
+        return on_thread(functools.partial(func, *args))
+
+    loop.run_in_executor = run_in_executor  # type: ignore[method-assign]

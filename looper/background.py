@@ -37,7 +37,7 @@ class Background(Generic[L]):
                 self._looper.run()
             except BaseException as error:
                 self.error = error
-                log.error("loop.crashed", looper=name, error=log.summary(error))
+                log.error("loop.crashed", looper=name, error=log.summary(error), exception=error)
             finally:
                 ended()
 
@@ -77,20 +77,20 @@ class Background(Generic[L]):
     async def __aenter__(self) -> L:
         import asyncio
 
-        from looper.aio import EventLoop
+        from looper.aio import EventLoop, on_thread
 
         self._control.event_loop = EventLoop(asyncio.get_running_loop())
         self.start()
         try:
-            return await asyncio.to_thread(self._await_start)
+            return await on_thread(self._await_start)
         except asyncio.CancelledError:
-            await asyncio.to_thread(self.join)
+            await on_thread(self.join)
             raise
 
     async def __aexit__(self, *_: object) -> None:
-        import asyncio
+        from looper.aio import on_thread
 
-        await asyncio.to_thread(self.__exit__)
+        await on_thread(self.__exit__)
 
 
 def run_together(runs: Sequence[Background[L]]) -> None:

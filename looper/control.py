@@ -86,7 +86,7 @@ class Control:
         self.overdue_at = None
 
     def aio(self) -> "EventLoop":
-        """Return the event loop for this run, starting it on first use."""
+        """Return the event loop for this run: the one that was lent, or else the shared one."""
         with self._lock:
             if self.event_loop is None:
                 from looper.aio import EventLoop  # asyncio is slow to import

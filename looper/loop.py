@@ -170,18 +170,21 @@ def call_hook(
         with around():
             control_of(looper).call(getattr(looper, name), *args)
     except Exception as error:
-        log.error(
-            "hook.failed", looper=type(looper).__name__, hook=name, exception=log.trace(error)
-        )
+        log.error("hook.failed", looper=type(looper).__name__, hook=name, exception=error)
 
 
 @contextlib.contextmanager
 def lifecycle(
-    looper: Looper, *, stop_timeout: Duration | None = None, signals: bool = True
+    looper: Looper,
+    *,
+    stop_timeout: Duration | None = None,
+    signals: bool = True,
+    pass_signal_on: bool = False,
 ) -> Iterator[Control]:
     """One run of a looper: its signals, its start and stop hooks, and its event loop.
 
-    It nests, so a host can put it around code that may or may not call `loopme`.
+    It nests, so a host can put it around code that may or may not call `loopme`. With
+    `pass_signal_on`, a signal that stopped the run then goes to the program's own handler.
     """
     control = control_of(looper)
     if stop_timeout is not None:
@@ -191,9 +194,9 @@ def lifecycle(
         return
     name = type(looper).__name__
     with contextlib.ExitStack() as stack:
-        stack.callback(_reset, control)
         if signals:
-            stack.enter_context(stop_on_signals(control.stop))
+            stack.enter_context(stop_on_signals(control.stop, pass_on=pass_signal_on))
+        stack.callback(_reset, control)
         control.active = True
         stack.enter_context(_stop_deadline(control))
         control.call(looper.on_start)
@@ -264,5 +267,5 @@ def _await_turn(looper: Looper, control: Control) -> bool:
 def _report(looper: Looper, error: Exception, delay: float) -> None:
     control_of(looper).last_error = log.summary(error)
     name = type(looper).__name__
-    log.error("loop.failed", looper=name, retry_in=round(delay, 1), exception=log.trace(error))
+    log.error("loop.failed", looper=name, retry_in=round(delay, 1), exception=error)
     call_hook(looper, "on_error", error)

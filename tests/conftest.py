@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import subprocess
 import sys
@@ -145,4 +146,5 @@ def spawn(tmp_path):
 def logs(caplog):
     """A function that returns the log lines of one event."""
     caplog.set_level("INFO", "looper")
-    return lambda event="": [m for m in caplog.messages if m.startswith(event)]
+    with_traceback = logging.Formatter().format
+    return lambda event="": [m for m in map(with_traceback, caplog.records) if m.startswith(event)]

@@ -1,6 +1,7 @@
 """Logs are visible with no set-up, follow the application's, and leak nothing."""
 
 import os
+import re
 
 import pytest
 from sqlalchemy import text
@@ -35,7 +36,11 @@ SET_UPS = {
 def test_a_failure_is_logged_with_its_traceback_and_no_secret(spawn, name):
     set_up, expected = SET_UPS[name]
     output = spawn(set_up + FAILS).ends()
-    assert expected in output and "in work" in output and "smtp://me:***@mail/" in output
+    assert (
+        expected in output
+        and re.search(r'in work|"name": "work"', output)
+        and "smtp://me:***@mail/" in output
+    )
     assert "hunter2" not in output and "\x1b" not in output
 
 

@@ -177,7 +177,7 @@ def test_async_work_and_hooks_share_one_event_loop():
 
     poller = Poller()
     poller.loopme(poller.work)
-    assert len(loops) == 4 and len(set(loops)) == 1 and loops[0].is_closed()
+    assert len(loops) == 4 and len(set(loops)) == 1
 
 
 def test_background_raises_a_failed_start_in_the_caller():

@@ -47,7 +47,7 @@ def listen(path: Path, hosted: Hosted) -> None:
             except OSError:
                 time.sleep(0.05)  # the caller left, or descriptors have run out
             except Exception as error:
-                log.error("status.failed", exception=log.trace(error))
+                log.error("status.failed", exception=error)
 
     threading.Thread(target=answer, name="looper-control", daemon=True).start()
 

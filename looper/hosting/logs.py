@@ -4,10 +4,14 @@ import faulthandler
 import logging
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 from looper import log
 from looper.hosting.settings import Settings
+from looper.log import records
+
+if TYPE_CHECKING:  # structlog is slow to import
+    from structlog.typing import EventDict, Processor
 
 
 def catch_crashes() -> None:
@@ -16,18 +20,67 @@ def catch_crashes() -> None:
 
 
 def configure(settings: Settings) -> None:
-    """Call this after importing the application, whose own set-up then stands."""
-    import structlog  # slow to import
+    """Call this after importing the application, whose own set-up then stands.
+
+    Every event goes through `logging`, where the application's handlers and error trackers are.
+    """
+    import structlog
 
     as_json = settings.log_format == "json"
     level = logging.getLevelNamesMapping()[(settings.log_level or "info").upper()]
-    steps: list[Any] = [
-        structlog.contextvars.merge_contextvars,
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper("iso"),
-        structlog.processors.ExceptionRenderer(lambda info: log.trace(info[1])),
-    ]
-    renderer: Any = structlog.processors.JSONRenderer(default=str)
+    if settings.log_level or not records.LOGGER.level:
+        records.LOGGER.setLevel(level)
+    if not structlog.is_configured() and (as_json or not records.is_set_up()):
+        structlog.configure(
+            [records.from_structlog],
+            wrapper_class=structlog.make_filtering_bound_logger(level),
+            logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        )
+    console = _Console(_formatter(as_json))
+    if not logging.root.handlers:
+        logging.root.setLevel(level)
+        console.set_up()
+    if as_json:
+        console.set_up()
+        records.LOGGER.addFilter(console)
+
+
+class _Console(logging.Filter):
+    """Sees that records reach standard error in one format.
+
+    As a filter it does so before each of Looper's: the application may replace the handlers at
+    any time, as Alembic does.
+    """
+
+    def __init__(self, formatter: logging.Formatter) -> None:
+        super().__init__()
+        self._formatter = formatter
+        self._handler = logging.StreamHandler()
+
+    def set_up(self) -> None:
+        from structlog.stdlib import ProcessorFormatter
+
+        streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        handlers = [
+            handler
+            for handler in logging.root.handlers
+            if isinstance(handler, logging.StreamHandler) and handler.stream in streams
+        ]
+        for handler in handlers or [self._handler]:
+            handler.setStream(sys.stderr)
+            if not isinstance(handler.formatter, ProcessorFormatter):
+                handler.setFormatter(self._formatter)
+            logging.root.addHandler(handler)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self.set_up()
+        return True
+
+
+def _formatter(as_json: bool) -> logging.Formatter:
+    import structlog
+
+    renderer: Processor = structlog.processors.JSONRenderer(default=str)
     if not as_json:
         renderer = structlog.dev.ConsoleRenderer(
             colors=sys.stderr.isatty() and sys.platform != "win32",
@@ -35,32 +88,29 @@ def configure(settings: Settings) -> None:
             exception_formatter=structlog.dev.plain_traceback,
             sort_keys=False,
         )
-    root, own = logging.getLogger(), logging.getLogger("looper")
-    if settings.log_level or not own.level:
-        own.setLevel(level)
-    if not structlog.is_configured() and (as_json or not own.hasHandlers()):
-        structlog.configure(
-            [*steps, renderer],
-            wrapper_class=structlog.make_filtering_bound_logger(level),
-            logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        )
-    if not root.handlers:
-        root.addHandler(logging.StreamHandler())
-        root.setLevel(level)
-    elif not as_json:
-        return
-    formatter = structlog.stdlib.ProcessorFormatter(
-        renderer, foreign_pre_chain=[structlog.stdlib.add_logger_name, *steps]
-    )
-    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    for handler in root.handlers:
-        if isinstance(handler, logging.StreamHandler) and handler.stream in consoles:
-            handler.setStream(sys.stderr)
-            if not isinstance(handler.formatter, structlog.stdlib.ProcessorFormatter):
-                handler.setFormatter(formatter)
+    steps: list[Processor] = [
+        _unpack,
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("iso"),
+        structlog.processors.ExceptionRenderer(lambda info: log.trace(info[1])),
+    ]
+    return structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=steps)
+
+
+def _unpack(_logger: object, _method: str, values: "EventDict") -> "EventDict":
+    """Give an event its fields back. Any other record gets its logger's name."""
+    record: logging.LogRecord = values["_record"]
+    if message := records.message_of(record):
+        values.update(message.fields, event=message.event)
+        if values.pop("exc_info", None):
+            values["exception"] = record.exc_text
+    else:
+        values["logger"] = record.name
+    return values
 
 
 def _thread_crashed(crash: threading.ExceptHookArgs) -> None:
     if crash.exc_value and not isinstance(crash.exc_value, SystemExit):
         name = crash.thread and crash.thread.name
-        log.error("thread.crashed", thread=name, exception=log.trace(crash.exc_value))
+        log.error("thread.crashed", thread=name, exception=crash.exc_value)

@@ -74,7 +74,10 @@ class Run:
         self._sleep = options.seconds("sleep", worker.sleep)
         self._outage = Outage(str(getattr(self._outbox.table, "__name__", self._outbox.table)))
         self._control.details = lambda: worker._describe(self._details())
-        with lifecycle(worker, stop_timeout=worker.stop_timeout), self._stack:
+        with (
+            lifecycle(worker, stop_timeout=worker.stop_timeout, pass_signal_on=self._drain),
+            self._stack,
+        ):
             # Before the loop counts as started, so that a mistake fails the start.
             self._guarded(self._connect)
             worker.loopme(self._turn, sleep=self._sleep)

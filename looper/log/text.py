@@ -1,0 +1,66 @@
+"""Errors as text that is fit to log and to store."""
+
+import re
+import traceback
+
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+(?=@)|(\b(?:password|passwd|pwd)=)[^\s&;]+", re.I)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_QUOTED = re.compile(r"""(?<!\w)(['"]).*\1""")
+_ABOUT_A_VALUE = re.compile(r"IntegrityError|DataError|\b(value|entry|input)\b")
+_DATABASE_MODULES = ("sqlalchemy", "psycopg", "pymysql", "MySQLdb", "sqlite3", "django.db")
+_MESSAGE_LIMIT = 2000
+MOST_CAUSES = 20
+MOST_MEMBERS = 5
+
+
+def clean(text: str) -> str:
+    """Hide passwords, and spell out what a terminal would obey or a database would refuse."""
+    text = _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def summary(error: BaseException) -> str:
+    """Return an exception's type and message, as one line."""
+    name, text = clean(type(error).__name__), message(error)
+    return f"{name}: {text}" if text else name
+
+
+def message(error: BaseException) -> str:
+    """Return an exception's message, as one line."""
+    bases = type(error).__mro__
+    try:
+        text = str(error)[:_MESSAGE_LIMIT]
+    except Exception:
+        text = "<unprintable>"
+    if any(base.__module__.startswith(_DATABASE_MODULES) for base in bases):
+        # Later lines hold the statement's values, and the first may quote the offending one.
+        text = text.partition("\n")[0]
+        if _ABOUT_A_VALUE.search(" ".join([text, *(base.__name__ for base in bases)])):
+            text = _QUOTED.sub("'...'", text)
+    # What follows a line break could pass for a log line of its own.
+    return clean(text).replace("\n", "\\n")
+
+
+def cause_of(error: BaseException) -> BaseException | None:
+    return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def trace(error: BaseException) -> str:
+    """Return an exception's traceback with those of its causes, fit to log and to store."""
+    return "\n".join(_trace(error, set()))
+
+
+def _trace(error: BaseException, seen: set[int]) -> list[str]:
+    seen.add(id(error))
+    lines = []
+    cause = cause_of(error)
+    if cause is not None and id(cause) not in seen and len(seen) < MOST_CAUSES:
+        lines += [*_trace(cause, seen), "", "That led to:", ""]
+    if error.__traceback__:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        lines += ["Traceback (most recent call last):", clean(frames).rstrip()]
+    lines.append(summary(error))
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions[:MOST_MEMBERS]:
+            lines += ["", "In that group:", "", *_trace(member, seen)]
+    return lines
