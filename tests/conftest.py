@@ -12,19 +12,33 @@ import pytest
 from tests import servers
 from tests.support import ROOT, Database, eventually
 
-DATABASES = ["sqlite", *servers.KINDS]
+ALL_DATABASES = ["sqlite", *servers.KINDS]
+OTHER_DATABASES = set(ALL_DATABASES) - set(servers.chosen_databases())
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "only(*kinds): run on these databases alone")
+    config.addinivalue_line("markers", "only(*kinds): run on these; mariadb includes mysql")
 
 
 def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("only")
-        wanted = marker.args if marker else DATABASES
-        kinds = [k for k in DATABASES if k in wanted or (k == "mysql" and "mariadb" in wanted)]
+        wanted = marker.args if marker else ALL_DATABASES
+        kinds = [k for k in ALL_DATABASES if k in wanted or (k == "mysql" and "mariadb" in wanted)]
         metafunc.parametrize("kind", kinds)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect the tests of other databases, since a skip would be a failure in CI."""
+    kept, left_out = [], []
+    for item in items:
+        if "kind" in item.fixturenames:
+            wanted = item.callspec.params["kind"] not in OTHER_DATABASES
+        else:
+            wanted = not os.environ.get("LOOPER_TEST_DATABASES")
+        (kept if wanted else left_out).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.hookimpl(wrapper=True)
@@ -71,7 +85,7 @@ def empty(kind, server_for, tmp_path):
         each.let_lapse()
     database.engine.dispose()
     if database.server:
-        database.server.admin(database.server.drop.format(database.name))
+        database.server.drop_database(database.name)
 
 
 @pytest.fixture

@@ -1,4 +1,9 @@
-"""Throwaway database servers, started from the installed programs on free loopback ports."""
+"""Throwaway database servers, started from the installed programs on free loopback ports.
+
+To test another build, set LOOPER_TEST_POSTGRES, LOOPER_TEST_MARIADBD or LOOPER_TEST_MYSQLD to the
+path of that program. The programs that come with it, such as `initdb` or `mariadb-install-db`, must
+be in the same folder.
+"""
 
 import glob
 import os
@@ -38,21 +43,31 @@ def program(name, *folders):
     return found
 
 
+def chosen_build(variable, name):
+    """The program `name` of the build that an environment variable points to, or None."""
+    if server := os.environ.get(variable):
+        return str(Path(server).absolute().with_name(name))
+    return None
+
+
 class Server:
     """`durable` leaves fsync on. Without it, a commit still survives a kill of the server."""
 
     def __init__(self, durable=False):
         self.durable = durable
-        self.port = free_port()
-        self.process = None
         self.find_programs()
-        self.home = Path(tempfile.mkdtemp(prefix="looper-"))
         # The servers refuse to run as root.
         self.user = "nobody" if os.geteuid() == 0 else None
-        if self.user:
-            shutil.chown(self.home, self.user)
+        self.make_home()
         self.initialise()
         self.start()
+
+    def make_home(self):
+        self.port = free_port()
+        self.process = None
+        self.home = Path(tempfile.mkdtemp(prefix="looper-"))
+        if self.user:
+            shutil.chown(self.home, self.user)
 
     def spawn(self, *command):
         with open(self.home / "log", "ab") as log:
@@ -64,17 +79,20 @@ class Server:
         assert self.spawn(*command).wait() == 0, (self.home / "log").read_text()
 
     def admin(self, *statements):
+        """Run statements outside any transaction. Returns the last one's rows, if it has any."""
         engine = create_engine(self.url(), isolation_level="AUTOCOMMIT", poolclass=NullPool)
         with engine.connect() as connection:
             for statement in statements:
-                connection.exec_driver_sql(statement)
+                result = connection.exec_driver_sql(statement)
+            return result.all() if result.returns_rows else None
 
     def start(self):
         self.process = self.spawn(*self.command())
         deadline = time.monotonic() + 90
         while True:
             try:
-                return self.admin("SELECT 1")
+                self.admin("SELECT 1")
+                return
             except DBAPIError:
                 assert time.monotonic() < deadline, (self.home / "log").read_text()
                 time.sleep(0.05)
@@ -95,15 +113,20 @@ class Server:
         self.admin(self.create.format(name))
         return self.url(name)
 
+    def drop_database(self, name):
+        self.admin(f"DROP DATABASE {name}")
+
 
 class PostgreSQL(Server):
     crash_signal = signal.SIGQUIT if os.name == "posix" else None
     create = "CREATE DATABASE {}"
-    drop = "DROP DATABASE {} WITH (FORCE)"
 
     def find_programs(self):
+        self.initdb, self.postgres = self.find("initdb"), self.find("postgres")
+
+    def find(self, name):
         folders = sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
-        self.initdb, self.postgres = program("initdb", *folders), program("postgres", *folders)
+        return chosen_build("LOOPER_TEST_POSTGRES", name) or program(name, *folders)
 
     def initialise(self):
         self.run(self.initdb, "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "-N")
@@ -124,14 +147,26 @@ class PostgreSQL(Server):
     def url(self, database="postgres"):
         return f"postgresql+psycopg://postgres@127.0.0.1:{self.port}/{database}"
 
+    def drop_database(self, name):
+        # WITH (FORCE) would do this, but PostgreSQL 12 lacks it.
+        self.admin(
+            f"ALTER DATABASE {name} ALLOW_CONNECTIONS false",
+            f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'",
+            f"DROP DATABASE {name}",
+        )
+
 
 class MariaDB(Server):
     crash_signal = signal.SIGKILL if os.name == "posix" else None
     create = "CREATE DATABASE {} CHARACTER SET utf8mb4"
-    drop = "DROP DATABASE {}"
+    # Drivers use TLS wherever it is offered, and then a relay can't read what they send.
+    without_tls = "--skip-ssl"
 
     def find_programs(self):
-        self.install, self.daemon = program("mariadb-install-db"), program("mariadbd")
+        self.install, self.daemon = self.find("mariadb-install-db"), self.find("mariadbd")
+
+    def find(self, name):
+        return chosen_build("LOOPER_TEST_MARIADBD", name) or program(name)
 
     def initialise(self):
         options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
@@ -143,7 +178,7 @@ class MariaDB(Server):
         return [
             *(self.daemon, "--no-defaults", f"--datadir={self.home}/data", f"--port={self.port}"),
             *("--bind-address=127.0.0.1", f"--socket={self.home}/socket", "--skip-name-resolve"),
-            f"--tmpdir={self.home}",
+            *(f"--tmpdir={self.home}", self.without_tls),
             *("--max-connections=300", "--default-time-zone=+05:30"),
             f"--innodb-flush-log-at-trx-commit={1 if self.durable else 2}",
         ]
@@ -153,25 +188,45 @@ class MariaDB(Server):
 
 
 class MySQL(MariaDB):
-    """Runs only on request: set LOOPER_TEST_MYSQLD to the path of MySQL 8's mysqld."""
+    without_tls = "--tls-version="
 
     def find_programs(self):
-        self.daemon = os.environ["LOOPER_TEST_MYSQLD"]
+        # Never from PATH, where `mysqld` is usually MariaDB.
+        self.daemon = os.environ.get("LOOPER_TEST_MYSQLD")
+        if not self.daemon:
+            raise NotInstalled("LOOPER_TEST_MYSQLD is not set (.ci/get-mysql fetches a MySQL)")
+        self.daemon = os.path.abspath(self.daemon)
 
     def initialise(self):
-        self.run(
-            self.daemon, "--no-defaults", "--initialize-insecure", f"--datadir={self.home}/data"
-        )
+        folders = [f"--datadir={self.home}/data", f"--tmpdir={self.home}"]
+        self.run(self.daemon, "--no-defaults", "--initialize-insecure", *folders, *self.options())
         (self.home / "init.sql").write_text(
             "CREATE USER IF NOT EXISTS root@'127.0.0.1';\n"
             "GRANT ALL ON *.* TO root@'127.0.0.1' WITH GRANT OPTION;\n"
         )
 
+    def options(self):
+        # The default for secure-file-priv is a folder that only an installed MySQL has.
+        options = ["--skip-log-bin", "--secure-file-priv=NULL"]
+        if not self.durable:
+            # Each CREATE and DROP would else wait for the disk several times.
+            options += ["--innodb-flush-method=nosync", "--innodb-doublewrite=off"]
+        return options
+
     def command(self):
-        extra = ["--mysqlx=off", "--skip-log-bin", f"--init-file={self.home}/init.sql"]
-        return super().command() + extra
+        extra = ["--mysqlx=off", f"--init-file={self.home}/init.sql"]
+        return super().command() + self.options() + extra
 
 
-KINDS = {"postgresql": PostgreSQL, "mariadb": MariaDB}
-if "LOOPER_TEST_MYSQLD" in os.environ:
-    KINDS["mysql"] = MySQL
+KINDS = {"postgresql": PostgreSQL, "mariadb": MariaDB, "mysql": MySQL}
+
+
+def chosen_databases():
+    """Those in LOOPER_TEST_DATABASES, such as "sqlite,mysql". By default all, if MySQL is there."""
+    known = ["sqlite", *KINDS]
+    if not (names := os.environ.get("LOOPER_TEST_DATABASES")):
+        return [kind for kind in known if kind != "mysql" or os.environ.get("LOOPER_TEST_MYSQLD")]
+    chosen = names.split(",")
+    if not set(chosen) <= set(known):
+        raise ValueError(f"LOOPER_TEST_DATABASES is {names!r}; choose among {','.join(known)}")
+    return chosen

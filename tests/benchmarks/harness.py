@@ -35,7 +35,7 @@ def databases():
                 yield db
                 db.engine.dispose()
                 if server:
-                    server.admin(server.drop.format(db.name))
+                    server.drop_database(db.name)
 
         yield new
 
@@ -43,14 +43,18 @@ def databases():
 def fill(db, rows, *, delivered=False, equal=False, year=2020):
     """Insert rows of 100 bytes, a millisecond apart unless `equal`."""
     step, body = "0" if equal else "n", "x" * 100
+    mysql_time = f"'{year}-01-01' + INTERVAL {step} * 1000 MICROSECOND"
     numbers, at = db.pick(
         postgresql=(
             f"generate_series(1, {rows}) n",
             f"timestamp '{year}-01-01' + {step} * interval '1 ms'",
         ),
-        mariadb=(
-            f"(SELECT seq AS n FROM seq_1_to_{rows}) s",
-            f"'{year}-01-01' + INTERVAL {step} * 1000 MICROSECOND",
+        mariadb=(f"(SELECT seq AS n FROM seq_1_to_{rows}) s", mysql_time),
+        # MySQL has no sequence tables, and stops a recursive query at 1,000 rows.
+        mysql=(
+            f"JSON_TABLE(concat('[0', repeat(',0', {rows - 1}), ']'), "
+            "'$[*]' COLUMNS (n FOR ORDINALITY)) s",
+            mysql_time,
         ),
         sqlite=(
             "(WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL "
