@@ -1,8 +1,11 @@
 """A call's arguments, as the JSON object `{"args": [...], "kwargs": {...}}`."""
 
+import enum
 import functools
 import json
 import math
+import re
+import sys
 from typing import Any
 
 from looper.errors import ConfigError, GiveUp
@@ -10,6 +13,11 @@ from looper.tasks.registry import Task
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 100
+
+# Python's default limit on reading an integer. The worker may have it even if the caller doesn't.
+_MAX_DIGITS = sys.int_info.default_max_str_digits
+_TOO_LONG = 10**_MAX_DIGITS
+_SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().decode
@@ -21,6 +29,7 @@ def pack(task: Task, args: object, kwargs: object) -> str:
         raise ConfigError(f"args must be a tuple, as in args=(value,), not {type(args).__name__}")
     if not isinstance(kwargs, dict):
         raise ConfigError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    args, kwargs = tuple(args), dict(kwargs)
     room = _room_after(args, MAX_BYTES, -1)
     if kwargs:
         room = _room_after(kwargs, room, -1)
@@ -43,32 +52,60 @@ def _check_shape(task: Task, count: int, *names: str) -> None:
 
 def _room_after(value: object, room: int, depth: int) -> int:
     """Refuse what JSON would alter or can't hold. Stops as soon as `room` is surely used up."""
-    if isinstance(value, str):
-        return room - len(value) - 1
-    if value is None or isinstance(value, int):
-        return room - 1
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise ConfigError(f"a task's arguments must be JSON, which has no {value}; pass None")
-        return room - 1
-    if not isinstance(value, (list, tuple, dict)):
-        raise ConfigError(
-            f"a task's arguments must be JSON, which has no {type(value).__name__}; "
-            "pass text, a number or an id instead"
-        )
+    # Exact types, as an instance of a subclass would arrive as one of its base.
+    if type(value) is dict:
+        room -= sum(map(_key_length, value))
+        value = list(value.values())
+    if type(value) is not list and type(value) is not tuple:
+        return room - _least_length(value)
     if depth >= MAX_DEPTH:
         raise ConfigError(f"a task's arguments contain themselves, or nest over {MAX_DEPTH} deep")
     for item in value:
-        if isinstance(value, dict):
-            if not isinstance(item, str):
-                raise ConfigError(
-                    f"JSON would turn a dict's {type(item).__name__} key into text; "
-                    "use text keys, or a list of pairs"
-                )
-            room, item = room - len(item), value[item]
-        if (room := _room_after(item, room, depth + 1)) < 0:
+        if room < 0:
             break
+        room = _room_after(item, room, depth + 1)
     return room - 1
+
+
+def _key_length(key: object) -> int:
+    if type(key) is not str:
+        raise ConfigError(
+            f"JSON would turn a dict's {type(key).__name__} key into plain text; "
+            "use str keys, or a list of pairs"
+        )
+    return _least_length(key)
+
+
+def _least_length(value: object) -> int:
+    """The fewest bytes that a value with no parts takes as JSON, if JSON can hold it."""
+    if type(value) is str:
+        if not value.isascii() and _SURROGATE_PAIR.search(value):
+            raise ConfigError(
+                "JSON would join two surrogates in a task's arguments into one character; "
+                "pass text that is decoded in full"
+            )
+        return len(value) + 1
+    if type(value) is int:
+        if abs(value) >= _TOO_LONG:
+            raise ConfigError(f"a worker can't read over {_MAX_DIGITS} digits; pass hex(number)")
+    elif type(value) is float:
+        if not math.isfinite(value):
+            raise ConfigError(f"a task's arguments must be JSON, which has no {value}; pass None")
+    elif value is not None and type(value) is not bool:
+        raise ConfigError(
+            f"a task's arguments must be JSON, which has no {type(value).__name__}; "
+            f"pass {_substitute(value)} instead"
+        )
+    return 1
+
+
+def _substitute(value: object) -> str:
+    if isinstance(value, enum.Enum):
+        return "its .value"
+    for base in (str, int, float, dict, list, tuple):
+        if isinstance(value, base):
+            return f"a plain {base.__name__}"
+    return "text, a number or an id"
 
 
 def unpack(text: str) -> tuple[list[Any], dict[str, Any]]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict, dataclass
-from typing import Any
+from datetime import datetime
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
@@ -61,7 +61,7 @@ def refuse_while_importing() -> None:
         )
 
 
-def add(bind: Engine | Connection, task: Task, row: dict[str, Any]) -> int:
+def add(bind: Engine | Connection, task: Task, row: dict[str, object]) -> int:
     """Store a task, and queue the job that will run it."""
     url = bind.engine.url
     if single_connection(url) or any(option.startswith("looper_") for option in url.query):
@@ -79,13 +79,16 @@ def add(bind: Engine | Connection, task: Task, row: dict[str, Any]) -> int:
     number, wait = store.transact(bind, work)
     text = url.render_as_string(hide_password=False)
     path = [os.path.abspath(entry) for entry in sys.path]
-    submit(Job(number, task.name, task.module, text, os.getcwd(), path), time.time() + wait)
+    if task.home.root:
+        path.append(task.home.root)
+    job = Job(number, task.name, task.home.module, text, os.getcwd(), path)
+    submit(job, time.time() + wait)
     return number
 
 
-def seconds_until(connection: Connection, moment: Any) -> float:
+def seconds_until(connection: Connection, moment: datetime | None) -> float:
     """On the database's clock, which may not be this machine's."""
-    return float((moment - store.now(connection)).total_seconds()) if moment else 0
+    return (moment - store.now(connection)).total_seconds() if moment else 0
 
 
 def _check_reachable(bind: Engine | Connection, by_url: Engine) -> None:

@@ -13,6 +13,7 @@ from sqlalchemy.exc import IntegrityError
 from looper.backoff import Backoff
 from looper.errors import LooperError
 from looper.outbox.engines import resolve
+from looper.outbox.ledger import Ledger
 from looper.outbox.outbox import Outbox
 from looper.tasks import at, creation, store
 from looper.tasks.registry import registered
@@ -25,6 +26,13 @@ from looper.worker.worker import Worker
 _SPARE_AFTER = Backoff(first=180, jitter=0)
 _MAX_CRASHES = 25
 _MINUTE = 62
+
+
+class _JobWorker(TaskWorker):
+    """Knows only one module's tasks, so it is no news that others wait."""
+
+    def _report_unknown(self, ledger: Ledger) -> None:
+        pass
 
 
 def main(fields: dict[str, Any]) -> None:
@@ -92,7 +100,7 @@ def _drain(job: at.Job) -> None:
         # As the task's own failure, it is retried, and shows where someone will look for it.
         Worker(job.url, Outbox(calls, where=calls.c.id == job.task_id), deliver=fail).drain()
     else:
-        TaskWorker(job.url).drain()
+        _JobWorker(job.url).drain()
 
 
 def _load(job: at.Job) -> None:

@@ -1,11 +1,9 @@
 """`@task`: the functions that a row may name. A row never causes an import."""
 
-import functools
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, overload
 
 from looper import options
@@ -14,21 +12,36 @@ from looper.errors import ConfigError
 from looper.loop import check_callable
 from looper.options import Duration
 from looper.outbox.spec import Spec
-from looper.tasks import schema
+from looper.tasks import closures, schema
+from looper.tasks.naming import Home, home_of, namespace_of
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
-registered: dict[str, "Task"] = {}
+registered: dict[str, "Task"] = {}  # under each of its names
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    name: str
-    function: Callable[..., Any]
-    module: str
+    """A function marked `@task`.
+
+    Attributes:
+        names: Every name that a row may call it by. `offload` stores the first.
+        definition: The full names of the function and of those that it wraps.
+        loading: Differs each time that the function's module is run, as by a reload.
+    """
+
+    names: tuple[str, ...]
+    function: FunctionType
+    home: Home
+    definition: tuple[str, ...]
+    loading: object
     signature: inspect.Signature
     retries: Spec[Any]
     timeout: float | None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
 @overload
@@ -42,14 +55,14 @@ def task(
     timeout: Duration | None = None,
 ) -> Callable[[F], F]: ...
 def task(
-    function: Any = None,
+    function: F | None = None,
     /,
     *,
     name: str | None = None,
     max_attempts: int = 25,
     backoff: Backoff | None = None,
     timeout: Duration | None = None,
-) -> Any:
+) -> F | Callable[[F], F]:
     """Mark a function or `async def` as one that `offload` may run. It can still be called.
 
     Args:
@@ -62,56 +75,110 @@ def task(
     """
     retries = Spec(schema.tasks, max_attempts=max_attempts, backoff=backoff)
     seconds = None if timeout is None else options.seconds("timeout", timeout, least=0.001)
-    register = functools.partial(_register, name=name, retries=retries, timeout=seconds)
-    return register if function is None else register(function)
+
+    def mark(function: F) -> F:
+        _register(function, name, retries, seconds)
+        return function
+
+    return mark if function is None else mark(function)
 
 
-def _register(function: Any, name: str | None, retries: Spec[Any], timeout: float | None) -> Any:
-    if not inspect.isfunction(function):
+def _register(
+    function: object, name: str | None, retries: Spec[Any], timeout: float | None
+) -> None:
+    if not isinstance(function, FunctionType):
         raise ConfigError(
             f"@task goes on a function, not a {type(function).__name__}; "
             "give options by keyword, as in @task(name='import_parts')"
         )
     check_callable("a task", function)
-    module = _module_name(function)
-    if name is None:
-        if function.__name__ == "<lambda>":
-            raise ConfigError("a lambda has no name for rows to call it by; use def")
-        name = f"{module}.{function.__qualname__}"
-    schema.check_name("a task's name", name)
-    # The same definition run again, by a reload or an application factory, takes its place.
-    other = registered.get(name)
-    if other and (other.module, other.function.__qualname__) != (module, function.__qualname__):
-        raise ConfigError(
-            f"the task name {name!r} belongs to {other.module}.{other.function.__qualname__}; "
-            "pass another as @task(name=...)"
-        )
+    inner = closures.inner_functions(function)
+    written = _as_written(function, inner)
+    entry = Task(
+        names=_default_names(function, written) if name is None else (name,),
+        function=function,
+        home=home_of(written),
+        definition=tuple(map(_full_name, [function, *inner])),
+        loading=namespace_of(function).get("__spec__"),
+        signature=_signature(function),
+        retries=retries,
+        timeout=timeout,
+    )
+    schema.check_name("a task's name", entry.name)
+    for each in entry.names:
+        _check_free(each, entry)
+    registered.update(dict.fromkeys(entry.names, entry))
+    vars(function)["_looper_task"] = entry
+
+
+def _default_names(function: FunctionType, written: FunctionType) -> tuple[str, ...]:
+    if function.__name__ == "<lambda>":
+        raise ConfigError("a lambda has no name for rows to call it by; use def")
+    names = []
+    # A wrapper's own name comes last, as in another process it could mean another function.
+    for each in dict.fromkeys([written, function]):
+        home = home_of(each)
+        names += [f"{module}.{each.__qualname__}" for module in (home.module, *home.other_names)]
+    return tuple(names)
+
+
+def _as_written(function: FunctionType, inner: list[FunctionType]) -> FunctionType:
+    """The function under the decorators, where those have not taken on its name."""
+    wrapped = [each for each in inner if not _is_bare_wrapper(each) and each.__name__ != "<lambda>"]
+    return wrapped[0] if _is_bare_wrapper(function) and len(wrapped) == 1 else function
+
+
+def _is_bare_wrapper(function: FunctionType) -> bool:
+    """Whether it looks like the wrapper of a decorator that lacks `functools.wraps`."""
+    nested = "<locals>" in function.__qualname__ and not hasattr(function, "__wrapped__")
+    variadic = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return nested and function.__code__.co_flags & variadic == variadic
+
+
+def _full_name(function: FunctionType) -> str:
+    """The same for one file, whether that was run as a script or imported by any name."""
+    home = home_of(function)
+    module = max((home.module, *home.other_names), key=len)
+    return f"{module}.{function.__qualname__}"
+
+
+def _signature(function: FunctionType) -> inspect.Signature:
     # A wrapper may supply some arguments itself, so only its own signature is sure, unless it
     # says that it passes on whatever it is given.
-    signature = inspect.signature(function, follow_wrapped=False)
-    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
-        signature = inspect.signature(function)
-    entry = Task(name, function, module, signature, retries, timeout)
-    registered[name] = vars(function)["_looper_task"] = entry
-    return function
+    own = inspect.signature(function, follow_wrapped=False)
+    passes_on = all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in own.parameters.values())
+    return inspect.signature(function) if passes_on else own
 
 
-def _module_name(function: Any) -> str:
-    """The name that the module has when imported, even if here it was run as a script."""
-    if function.__module__ not in ("__main__", "__mp_main__"):
-        return str(function.__module__)
-    main = sys.modules[function.__module__]
-    return getattr(main.__spec__, "name", None) or Path(getattr(main, "__file__", "main")).stem
+def _check_free(name: str, entry: Task) -> None:
+    """The same definition run again, by a reload or an application factory, takes its place."""
+    other = registered.get(name)
+    if other is None or other.definition == entry.definition:
+        return
+    remedy = "pass another as @task(name=...)"
+    if other.definition[0] == entry.definition[0]:
+        remedy = f"put @functools.wraps on the decorator's wrapper, or {remedy}"
+    raise ConfigError(
+        f"the task name {name!r} belongs to {' around '.join(other.definition)}, so it can't "
+        f"also mean {' around '.join(entry.definition)}; {remedy}"
+    )
 
 
 def task_of(function: object) -> Task:
     entry: Task | None = getattr(function, "_looper_task", None)
-    if entry is not None and entry.function is function:
-        return entry
-    name = getattr(function, "__qualname__", f"a {type(function).__name__}")
-    if entry is None:
-        raise ConfigError(f"{name} is not a task; pass a function that is marked @task")
-    raise ConfigError(
-        f"{name} is a bound method or a wrapper, which a worker would not have; "
-        "use a plain function, with @task above its other decorators"
-    )
+    if entry is None or entry.function is not function:
+        name = getattr(function, "__qualname__", f"a {type(function).__name__}")
+        if entry is None:
+            raise ConfigError(f"{name} is not a task; pass a function that is marked @task")
+        raise ConfigError(
+            f"{name} is a bound method or a wrapper, which a worker would not have; "
+            "use a plain function, with @task above its other decorators"
+        )
+    latest = registered[entry.name]
+    replaced = latest is not entry and latest.loading is entry.loading
+    if replaced and not closures.alike(latest.function, entry.function):
+        raise ConfigError(
+            f"a different function has since taken the task name {entry.name!r}, and a worker "
+            "would run that one; give each its own with @task(name=...)"
+        )
+    return entry

@@ -2,11 +2,11 @@
 
 import functools
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, select, text
+from sqlalchemy import URL, Connection, Engine, func, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
@@ -20,6 +20,7 @@ from looper.tasks.schema import JOB_PREFIX, NAME, aware, clock, ledger, tasks
 T = TypeVar("T")
 
 PRUNE_BATCH = 1000
+_MOST_NAMES = 100
 _MYSQL_TABLE_TOO_NEW = 1412
 
 
@@ -173,6 +174,26 @@ def _is_over(connection: Connection, number: int) -> bool:
 
 def now(connection: Connection) -> datetime:
     return aware(connection.execute(select(clock(connection.dialect.name))).scalar_one())
+
+
+def count_unknown(connection: Connection, known: Collection[str]) -> dict[str, int]:
+    """How many tasks of each other name are due, with no worker holding them."""
+    moment = now(connection)
+    held_until = select(ledger.c.held_until).where(ledger.c.key_1 == tasks.c.id).scalar_subquery()
+    query = (
+        select(tasks.c.name, func.count())
+        .where(
+            tasks.c.delivered_at.is_(None),
+            tasks.c.scheduled_at <= moment,
+            tasks.c.name.not_in(sorted(known)),
+            ~tasks.c.name.startswith(JOB_PREFIX),
+            func.coalesce(held_until, 0) <= moment.timestamp(),
+        )
+        .group_by(tasks.c.name)
+        .order_by(tasks.c.name)
+        .limit(_MOST_NAMES)
+    )
+    return {name: count for name, count in connection.execute(query)}
 
 
 def prune(connection: Connection, keep: timedelta) -> bool:

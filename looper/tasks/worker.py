@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
+from types import MappingProxyType
 from typing import Any
 
 from sqlalchemy.exc import DBAPIError
@@ -12,18 +13,20 @@ from looper import log, options
 from looper.control import control_of
 from looper.errors import ConfigError
 from looper.options import Duration
+from looper.outbox.engines import Database
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Busy, Link
 from looper.outbox.outbox import Outbox
 from looper.outbox.outcomes import PerRow
 from looper.outbox.spec import Spec
-from looper.tasks import arguments, creation, store
+from looper.tasks import arguments, creation, discovery, store
 from looper.tasks.registry import Task, registered, task_of
 from looper.tasks.schema import calls
 from looper.worker.settings import is_async
 from looper.worker.worker import Worker
 
 _PRUNE_SECONDS = 60
+_RECOUNT_SECONDS = 5
 _MAX_KEEP = 50 * 365 * 86400
 
 
@@ -43,7 +46,8 @@ class TaskWorker(Worker):
 
     Args:
         db: The database that `offload` writes to.
-        tasks: The functions to run. By default every `@task` imported before the worker starts.
+        tasks: The functions to run. By default every `@task` imported before the worker starts,
+            and in a Django project those in each app's `tasks` module.
         keep: How long a finished task stays in the table. Parked ones are never deleted.
         lease: How long after its worker's death a task is given to another.
         concurrency: As for `Worker`, as are the options below.
@@ -54,23 +58,26 @@ class TaskWorker(Worker):
         stop_timeout: End the process, with status 1, if a stop takes longer than this.
     """
 
-    tasks: Collection[Callable[..., Any]] | None = None
+    tasks: Collection[Callable[..., object]] | None = None
     keep: Duration = timedelta(days=7)
     lease: Duration = 30
     _prune_at = -math.inf
+    _recount_at = -math.inf
+    _running_names: frozenset[str] = frozenset()
+    _unknown: Mapping[str, int] = MappingProxyType({})
 
     def __init__(
         self,
-        db: Any = None,
+        db: "Database | None" = None,
         *,
-        tasks: Collection[Callable[..., Any]] | None = None,
+        tasks: Collection[Callable[..., object]] | None = None,
         keep: Duration | None = None,
         lease: Duration | None = None,
         concurrency: int | None = None,
         sleep: Duration | None = None,
         timeout: Duration | None = None,
         rate: float | None = None,
-        context: Callable[[], Any] | None = None,
+        context: Callable[[], object] | None = None,
         stop_timeout: Duration | None = None,
     ) -> None:
         own = {"tasks": tasks, "keep": keep, "lease": lease}
@@ -91,10 +98,11 @@ class TaskWorker(Worker):
 
     def _known(self) -> dict[str, Task]:
         if self.tasks is None:
+            discovery.import_django_tasks()
             return dict(registered)
         if isinstance(self.tasks, str) or not isinstance(self.tasks, Collection):
             raise ConfigError(f"tasks must be a list of @task functions, not {self.tasks!r}")
-        return {task.name: task for task in map(task_of, self.tasks)}
+        return {name: task for task in map(task_of, self.tasks) for name in task.names}
 
     def _kept(self) -> timedelta:
         return timedelta(seconds=min(options.seconds("keep", self.keep), _MAX_KEEP))
@@ -127,11 +135,45 @@ class TaskWorker(Worker):
 
     def _prepare(self, link: Link) -> None:
         creation.prepare(link)
-        self._prune_at = -math.inf
-        if not self._known():
+        self._prune_at = self._recount_at = -math.inf
+        self._running_names, self._unknown = frozenset(self._known()), {}
+        if not self._running_names:
             log.warning("tasks.none", fix="import the modules that define your @task functions")
 
+    def _describe(self, details: dict[str, Any]) -> dict[str, Any]:
+        return details | {"unknown_tasks": dict(self._unknown)}
+
     def _chores(self, ledger: Ledger) -> None:
+        self._report_unknown(ledger)
+        self._prune(ledger)
+
+    def _report_unknown(self, ledger: Ledger) -> None:
+        """Count the due tasks that this worker can't run, and log each name as it appears."""
+        if (started := time.monotonic()) < self._recount_at:
+            return
+        self._recount_at = started + _RECOUNT_SECONDS
+        try:
+            unknown = ledger.run(
+                lambda tx: store.count_unknown(tx.connection, self._running_names), wait=0
+            )
+        except (Busy, DBAPIError):
+            return  # the claim that follows reports an outage
+        # The count reads every due row, so behind a long backlog it is made less often.
+        self._recount_at += 100 * (time.monotonic() - started)
+        for name in sorted(unknown.keys() - self._unknown.keys()):
+            log.warning("tasks.unknown", task=name, count=unknown[name], fix=self._remedy(name))
+        self._unknown = unknown
+
+    def _remedy(self, name: str) -> str:
+        if name in registered:
+            return "unless another worker runs it, add it to this worker's tasks"
+        function = name.rpartition(".")[2]
+        for known in sorted(self._running_names):
+            if known.rpartition(".")[2] == function:
+                return f"if it is this worker's {known}, write @task(name={name!r}) on that"
+        return "unless another worker runs it, import its module before this worker starts"
+
+    def _prune(self, ledger: Ledger) -> None:
         if time.monotonic() < self._prune_at:
             return
         keep = self._kept()

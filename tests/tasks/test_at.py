@@ -217,6 +217,18 @@ def test_a_scripts_own_task_runs_only_if_the_script_can_be_imported(empty, machi
     assert empty.column("SELECT id FROM looper_tasks") == [1]
 
 
+@pytest.mark.only("sqlite")
+def test_a_script_inside_a_package_is_imported_by_its_full_name(empty, machine):
+    (machine.folder / "shop").mkdir()
+    (machine.folder / "shop/__init__.py").touch()
+    (machine.folder / "shop/jobs.py").write_text(
+        "from looper import offload, task\n@task\ndef own(): ...\n"
+        f"if __name__ == '__main__': offload({empty.url!r}, own, via='at')"
+    )
+    machine.run(sys.executable, "shop/jobs.py").ends()
+    assert reaches(empty, 1, "done").name == "shop.jobs.own"
+
+
 @task
 def nothing():
     pass

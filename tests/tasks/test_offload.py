@@ -1,7 +1,9 @@
 """`offload`: what it stores, in whose transaction, and what it refuses."""
 
+import enum
 import functools
 import threading
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -252,6 +254,8 @@ def test_alembic_creates_the_tables_and_then_finds_nothing_to_change(empty, crea
 
 loop = []
 loop.append(loop)
+Colour = enum.StrEnum("Colour", "RED")
+Level = enum.IntEnum("Level", "LOW")
 
 
 @pytest.mark.parametrize(
@@ -265,6 +269,15 @@ loop.append(loop)
         ({"args": ([{"a": datetime.now()}],)}, "no datetime"),
         ({"args": (float("nan"),)}, "no nan"),
         ({"args": ({1: 2},)}, "int key"),
+        ({"args": (Colour.RED,)}, r"no Colour; pass its \.value"),
+        ({"kwargs": {"extra": [Level.LOW]}}, r"no Level; pass its \.value"),
+        ({"args": ({Colour.RED: 1},)}, "Colour key"),
+        ({"args": (Counter("ab"),)}, "no Counter; pass a plain dict"),
+        ({"args": (namedtuple("Point", "x")(1),)}, "no Point; pass a plain tuple"),
+        ({"args": (type("Safe", (str,), {})("<b>"),)}, "no Safe; pass a plain str"),
+        ({"args": (type("Metres", (float,), {})(1),)}, "no Metres; pass a plain float"),
+        ({"args": (chr(0xD83D) + chr(0xDE00),)}, "surrogates"),
+        ({"args": (10**5000,)}, "digits"),
         ({"args": (loop,)}, "contain themselves"),
         ({"args": ("x" * 1_000_000,)}, "1,000,000 bytes"),
         ({"args": ("é" * 200_000,)}, "1,000,000 bytes"),
