@@ -4,6 +4,7 @@ import click
 
 from looper.cli import daemons, drain, scaffold, service, table
 from looper.cli.common import Group
+from looper.hosting import verbs
 
 
 @click.group(cls=Group)
@@ -13,6 +14,7 @@ def cli() -> None:
 
     A TARGET is module:Class, file.py:Class, or a name under [tool.looper.daemons].
     """
+    verbs.serve_if_started()
 
 
 for _command in (

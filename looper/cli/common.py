@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,19 +11,27 @@ import click
 from looper import log
 from looper.errors import LooperError
 from looper.hosting.options import OPTIONS, flag
+from looper.hosting.program import Program, this_program
 from looper.hosting.project import find_project
-from looper.hosting.settings import Settings, all_settings, settings_for, settings_of
+from looper.hosting.settings import Settings, all_settings, settings_for, settings_of, target_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+@dataclass(frozen=True)
 class Script:
     """The context's `obj` under `looper.main`, where the script is the only target."""
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
+    source: object
+    words: Sequence[str]
+    program: Program | None = None  # what a daemon runs, if not this script again
+
+    @property
+    def call(self) -> tuple[str, ...]:
+        """What tells this call of `looper.main` from any other in the script."""
+        return target_of(self.source), *self.words
 
 
 class Group(click.Group):
@@ -68,6 +77,13 @@ def with_targets(command: F) -> F:
 
 def script() -> Script | None:
     return click.get_current_context().find_object(Script)
+
+
+def daemon_program() -> Program:
+    """What a daemon of this command is to run."""
+    if own := script():
+        return own.program or this_program(own.call)
+    return this_program()
 
 
 def chosen(targets: Sequence[str], every: bool = False, **options: Any) -> list[Settings]:

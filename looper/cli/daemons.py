@@ -10,6 +10,7 @@ import click
 from looper import log
 from looper.cli.common import (
     chosen,
+    daemon_program,
     json_option,
     say,
     say_fields,
@@ -62,7 +63,7 @@ def run(**options: Any) -> None:
 @_start_timeout
 def start(start_timeout: float, **options: Any) -> None:
     """Start a daemon, and wait until its loop runs."""
-    _each(chosen(**options), verbs.start, timeout=start_timeout)
+    _each(chosen(**options), verbs.start, program=daemon_program(), timeout=start_timeout)
 
 
 @click.command()
@@ -84,7 +85,12 @@ def stop(timeout: float | None, force: bool, **options: Any) -> None:
 def restart(timeout: float | None, force: bool, start_timeout: float, **options: Any) -> None:
     """Stop a daemon, then start it with the new code."""
     _each(
-        chosen(**options), verbs.restart, timeout=timeout, force=force, start_timeout=start_timeout
+        chosen(**options),
+        verbs.restart,
+        program=daemon_program(),
+        timeout=timeout,
+        force=force,
+        start_timeout=start_timeout,
     )
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import pickle
 import sys
 import threading
 import time
@@ -10,21 +11,23 @@ from pathlib import Path
 from typing import Any
 
 import click
-from django.conf import settings
+from django.conf import ENVIRONMENT_VARIABLE, settings
 from django.core.management.base import BaseCommand, CommandError, CommandParser, OutputWrapper
 from django.core.management.color import color_style
-from django.db import connections
 
+from looper.cli.common import Script
 from looper.cli.daemons import COMMANDS
-from looper.cli.script import main
+from looper.cli.script import main, run_script
 from looper.control import control_of
 from looper.django.upkeep import in_daemon
 from looper.errors import ConfigError
+from looper.hosting.program import Program, current
 from looper.loop import Looper, lifecycle
 from looper.options import Duration
 from looper.signals import stop_on_signals
 
 _FLAGS = {"pidfile": "--pid-file", "stdout": "--stdout-file", "stderr": "--log-file"}
+_STARTING = ("start", "restart")
 # Someone else's loop doesn't say when it is up, so it counts as started once it has lasted this.
 _SETTLE_SECONDS = 1
 _STOP_SECONDS = 30
@@ -176,34 +179,63 @@ class DaemonCommand(BaseCommand, Looper):
         self._arguments = args, options
         if verb == "run" and not self._called_from_command_line:
             return self.run()  # under call_command, the process is not ours to take over
-        for name, flag in _FLAGS.items():
-            path = getattr(type(self), name, None)
-            path = path.__get__(self) if isinstance(path, property) else path
-            if path and not flags.get(flag) and (name == "pidfile" or verb.endswith("start")):
-                flags[flag] = Path(getattr(settings, "BASE_DIR", ""), os.path.expanduser(path))
-        if verb.endswith("start"):
-            _close_connections()
-        words = [
-            flag if value is True else f"{flag}={value}" for flag, value in flags.items() if value
-        ]
-        caller = os.getpid()
+        words = [verb, *self._hosting_words(verb, flags)]
+        if self._called_from_command_line:
+            main(self, words)
+        # The caller of call_command may be a web server, which a daemon must not run again.
+        program = self._program() if verb in _STARTING else None
         try:
-            main(self, [verb, *words])
+            run_script(Script(self, words, program))
         except SystemExit as ended:
-            if self._called_from_command_line or os.getpid() != caller:
-                raise
             if ended.code:
                 raise CommandError(f"{verb} failed", returncode=int(ended.code)) from None
+
+    def _hosting_words(self, verb: str, flags: dict[str, object]) -> list[str]:
+        """The hosting options, from the command line or else from the class's attributes."""
+        for name, flag in _FLAGS.items():
+            path = getattr(type(self), name, None)
+            if isinstance(path, property):
+                path = path.__get__(self)
+            if path and not flags.get(flag) and (name == "pidfile" or verb in _STARTING):
+                flags[flag] = Path(getattr(settings, "BASE_DIR", ""), os.path.expanduser(path))
+        return [
+            flag if value is True else f"{flag}={value}" for flag, value in flags.items() if value
+        ]
+
+    def _program(self) -> Program:
+        """A program that sets Django up, and runs this command with the same arguments."""
+        if not os.environ.get(ENVIRONMENT_VARIABLE) or type(self).__module__ == "__main__":
+            raise CommandError(
+                "a daemon is a new process, which must be able to import the command and the "
+                f"settings; put each in a module, and set {ENVIRONMENT_VARIABLE}"
+            )
+        args, options = self._arguments
+        options = {name: options[name] for name in options.keys() - {"stdout", "stderr"}}
+        try:
+            payload = pickle.dumps((type(self), args, options))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise CommandError(
+                f"a daemon is a new process, and can't be given these arguments ({error}); "
+                "pass plain values"
+            ) from None
+        code = f"import django; django.setup(); import {__name__} as c; c.serve_called_command()"
+        env = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        return Program([sys.executable, "-c", code], current(), env, payload=payload)
+
+
+def serve_called_command() -> None:
+    """Be the daemon that `call_command` started."""
+    if sys.platform != "win32":
+        from looper.hosting.daemon import pending_order
+
+        if order := pending_order():
+            kind, args, options = pickle.loads(order.program.payload)
+            command: DaemonCommand = kind()
+            command._arguments = args, options
+            command._called_from_command_line = True
+            order.serve(command)
 
 
 def _options(commands: list[click.Command]) -> dict[str, click.Option]:
     options = (each for command in commands for each in command.params)
     return {o.opts[0]: o for o in options if isinstance(o, click.Option) and o.name != "every"}
-
-
-def _close_connections() -> None:
-    """Before a fork, or both processes would talk on one socket."""
-    for connection in connections.all(initialized_only=True):
-        connection.close()
-        if hasattr(connection, "close_pool"):
-            connection.close_pool()

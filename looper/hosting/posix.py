@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from looper import log
 from looper.errors import LooperError
-from looper.hosting import accounts, channel, detaching
+from looper.hosting import accounts, channel, launching, registry
+from looper.hosting.program import Program
 from looper.hosting.report import Report
 from looper.hosting.settings import Settings
 from looper.hosting.waiting import await_end
@@ -21,7 +22,7 @@ _SILENT_SECONDS = 5
 
 
 def status(settings: Settings, patience: float = 3) -> Report:
-    pidfile = detaching.locate(settings)
+    pidfile = registry.locate(settings)
     problem = "it does not answer"
     if pidfile.holder() is not None:
         try:
@@ -37,11 +38,11 @@ def status(settings: Settings, patience: float = 3) -> Report:
     return report if pidfile.written() is None else dataclasses.replace(report, state="dead")
 
 
-def start(settings: Settings, timeout: float) -> bool:
+def start(settings: Settings, program: Program, timeout: float) -> bool:
     deadline, heard = time.monotonic() + timeout, time.monotonic()
     while True:
         report = status(settings)
-        if not report.alive and detaching.launch(settings, deadline):
+        if not report.alive and launching.launch(settings, program, deadline):
             return True
         if report.state in ("running", "paused"):
             return False
@@ -54,7 +55,7 @@ def start(settings: Settings, timeout: float) -> bool:
 
 
 def stop(settings: Settings, timeout: float, force: bool, say: Callable[[str], None]) -> bool:
-    pidfile, name = detaching.locate(settings), settings.name
+    pidfile, name = registry.locate(settings), settings.name
     if (pid := pidfile.holder()) is None:
         pidfile.clear()
         return False
@@ -92,13 +93,13 @@ def pause(settings: Settings, paused: bool) -> None:
     if report.state not in ("running", "paused"):
         raise LooperError(f"{settings.name} is not running ({report.state})")
     try:
-        channel.ask(detaching.locate(settings).socket, "pause" if paused else "resume")
+        channel.ask(registry.locate(settings).socket, "pause" if paused else "resume")
     except (OSError, ValueError) as error:
         raise LooperError(f"{settings.name} did not answer: {log.summary(error)}") from None
 
 
 def for_restart(settings: Settings) -> Settings:
-    pidfile = detaching.locate(settings)
+    pidfile = registry.locate(settings)
     # Or a daemon that was started with --user would come back as root.
     before = pidfile.notes().get("given", {}) if status(settings, 0.1).state != "stopped" else {}
     kept = before.keys() - settings.given.keys() - {"directory"}

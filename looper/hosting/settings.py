@@ -72,21 +72,29 @@ def settings_for(target: str, **options: Any) -> Settings:
 
 def settings_of(source: Any, **options: Any) -> Settings:
     """The settings for a Looper class, instance or factory that is imported already."""
-    script = sys.modules["__main__"]
-    described = source if hasattr(source, "__qualname__") else type(source)
-    place, name = described.__module__, described.__name__
-    if described is not source:
-        alias = next((key for key, value in vars(script).items() if value is source), None)
-        # Two scripts may make instances of one class, each with its own arguments.
-        if alias or vars(script).keys() & {name, place.partition(".")[0]}:
-            place, name = "__main__", alias or name
     # From the script, so that it finds its daemon from any directory.
-    file = Path(getattr(script, "__file__", None) or "script.py").absolute()
+    file = _script()
     installed = "site-packages" in file.parts or file.parent.name in ("bin", "Scripts")
     project = find_project(Path.cwd() if installed else file.parent)
-    target = f"{file if place == '__main__' else place}:{name}"
-    settings = _settings(project, target, _directory(options))
+    settings = _settings(project, target_of(source), _directory(options))
     return dataclasses.replace(settings, source=source).with_options(options)
+
+
+def target_of(source: object) -> str:
+    """The TARGET that stands for a class, instance or factory."""
+    names = vars(sys.modules["__main__"])
+    described = source if hasattr(source, "__qualname__") else type(source)
+    place, name = described.__module__, getattr(described, "__name__", "")
+    if described is not source:
+        alias = next((key for key, value in names.items() if value is source), None)
+        # Two scripts may make instances of one class, each with its own arguments.
+        if alias or names.keys() & {name, place.partition(".")[0]}:
+            place, name = "__main__", alias or name
+    return f"{_script() if place == '__main__' else place}:{name}"
+
+
+def _script() -> Path:
+    return Path(getattr(sys.modules["__main__"], "__file__", None) or "script.py").absolute()
 
 
 def all_settings(**options: Any) -> list[Settings]:

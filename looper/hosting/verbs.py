@@ -17,6 +17,7 @@ from looper import log
 from looper.errors import ConfigError, LooperError
 from looper.hosting.health import Hosted
 from looper.hosting.options import OPTIONS, flag
+from looper.hosting.program import ORDER_VARIABLE, Program
 from looper.hosting.report import Report
 from looper.hosting.serving import serve
 from looper.hosting.settings import Settings
@@ -32,7 +33,7 @@ class Platform(Protocol):
 
     def status(self, settings: Settings) -> Report: ...
 
-    def start(self, settings: Settings, timeout: float) -> bool:
+    def start(self, settings: Settings, program: Program, timeout: float) -> bool:
         """Return once the loop runs: True if this call started it."""
 
     def stop(self, settings: Settings, timeout: float, force: bool, say: Say) -> bool:
@@ -65,12 +66,11 @@ def run(*targets: Settings) -> int:
         return serve(hosted, on_failure=repeat)
 
 
-def start(settings: Settings, *, timeout: float = START_SECONDS, say: Say = print) -> None:
-    """Start a daemon unless it is running, and return once its loop runs.
-
-    On POSIX this forks, and in the daemon it ends by raising SystemExit.
-    """
-    started = _platform().start(settings, timeout)
+def start(
+    settings: Settings, program: Program, *, timeout: float = START_SECONDS, say: Say = print
+) -> None:
+    """Start a daemon unless it is running, and return once its loop runs."""
+    started = _platform().start(settings, program, timeout)
     report = status(settings)
     if report.state == "stopped":
         return say(f"{settings.name}: ran, and has finished")
@@ -80,6 +80,17 @@ def start(settings: Settings, *, timeout: float = START_SECONDS, say: Say = prin
     say(f"{settings.name}: {'started' if started else 'already running'} (pid {report.pid}{where})")
     if started and report.last_error:
         say(f"{settings.name}: is running, and has logged an error: {report.last_error}")
+
+
+def serve_if_started(source: object = None, call: Sequence[str] = ()) -> None:
+    """In a process that `start` made, be the daemon, and end by raising SystemExit."""
+    if sys.platform != "win32" and ORDER_VARIABLE in os.environ:
+        from looper.hosting.daemon import pending_order
+
+        if order := pending_order():
+            if order.program.call == call:
+                order.serve(source)
+            sys.exit(0)  # an earlier command of the script, which its first run carried out
 
 
 def stop(
@@ -94,6 +105,7 @@ def stop(
 
 def restart(
     settings: Settings,
+    program: Program,
     *,
     timeout: float | None = None,
     force: bool = False,
@@ -104,7 +116,7 @@ def restart(
     again = _platform().for_restart(settings)
     stop(again, timeout=timeout, force=force, say=say)
     try:
-        start(again, timeout=start_timeout, say=say)
+        start(again, program, timeout=start_timeout, say=say)
     except LooperError as error:
         # With no daemon left to keep them from, the next try would run without its --user.
         if kept := sorted(again.given.keys() - settings.given.keys()):
@@ -130,7 +142,7 @@ def resume(settings: Settings, *, say: Say = print) -> None:
 def _register(hosted: Hosted) -> None:
     """Let the other verbs find a foreground run. Without a pid_file, copies may run beside it."""
     if sys.platform != "win32":
-        from looper.hosting.detaching import register
+        from looper.hosting.registry import register
 
         settings = hosted.settings
         # A container may have nowhere to write.

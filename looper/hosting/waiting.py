@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from looper import log
 from looper.errors import LooperError
@@ -64,8 +65,14 @@ def log_size(path: Path) -> int:
 
 
 def log_tail(path: Path, start: int) -> str:
-    if (size := log_size(path)) <= start:
+    if log_size(path) <= start:
         return ""
     with path.open("rb") as file:
-        file.seek(max(start, size - _TAIL_BYTES))
-        return file.read().decode(errors="replace")
+        return tail(file, start)
+
+
+def tail(file: IO[bytes], start: int) -> str:
+    """The end of what follows `start`."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(start, size - _TAIL_BYTES))
+    return file.read().decode(errors="replace")

@@ -13,6 +13,7 @@ from typing import Any
 
 from looper.errors import ConfigError, LooperError
 from looper.hosting.options import flag
+from looper.hosting.program import Program
 from looper.hosting.project import slug
 from looper.hosting.report import Report, State
 from looper.hosting.settings import Settings
@@ -148,7 +149,8 @@ def status(settings: Settings) -> Report:
     return dataclasses.replace(report, problems=[problem]) if settled else report
 
 
-def start(settings: Settings, timeout: float) -> bool:
+def start(settings: Settings, program: Program, timeout: float) -> bool:
+    """The service runs the program that it was installed with."""
     log = _log(for_restart(settings))
     logged, deadline, started = log_size(log), time.monotonic() + timeout, True
     with _service(settings, win32service.SERVICE_START) as handle:
@@ -172,7 +174,7 @@ def start(settings: Settings, timeout: float) -> bool:
             )
         time.sleep(0.05)
     if state == "stopped" and not started:
-        return start(settings, deadline - time.monotonic())  # that one was on its way down
+        return start(settings, program, deadline - time.monotonic())  # it was on its way down
     if found["Win32ExitCode"]:
         why = _tail(log, logged) or "see the Application log in the Event Viewer"
         raise LooperError(f"{settings.name} did not start:\n{why}")

@@ -254,3 +254,40 @@ def test_mistakes_are_named(manage, command, tmp_path):
     mailer = tmp_path / "shop/management/commands/mailer.py"
     mailer.write_text(mailer.read_text().replace("DaemonCommand, Worker", "Worker, DaemonCommand"))
     assert "put DaemonCommand first" in manage("mailer").ends(1)
+
+
+OWN_PROCESS = """
+    import os
+    imported_by = os.getpid()
+
+    def add_arguments(self, parser):
+        parser.add_argument("--queue")
+
+    def handle_daemon(self, **options):
+        import os
+        self.loopme(lambda: print(options["queue"], self.imported_by == os.getpid()))
+"""
+
+
+@pytest.mark.parametrize("verb", ["start", "restart"])
+def test_a_started_command_is_a_new_interpreter(manage, command, tmp_path, verb):
+    command(OWN_PROCESS)
+    manage("probe", verb, "--queue", "mail", "--stdout", "out").ends()
+    assert eventually((tmp_path / "out").read_text) == "mail True\n"
+
+
+def test_call_command_starts_a_daemon_and_leaves_its_caller_alone(manage, command, tmp_path):
+    command(OWN_PROCESS + "    stdout = 'out'")
+    code = """
+        import io
+        from django.core.management import call_command
+        from django.db import connection, transaction
+        print("ran", file=open("runs", "a"), flush=True)
+        with transaction.atomic():
+            call_command("probe", "start", queue="mail", stdout=io.StringIO())
+            connection.cursor().execute("SELECT 1")
+    """
+    manage("shell", "-c", textwrap.dedent(code)).ends()
+    assert eventually((tmp_path / "out").read_text) == "mail True\n"
+    assert (tmp_path / "runs").read_text() == "ran\n"
+    assert "probe:Command: stopped" in manage("probe", "stop").ends()

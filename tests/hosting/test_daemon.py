@@ -282,7 +282,7 @@ if __name__ == "__main__":
 """
 
 
-def test_main_gives_a_script_the_verbs_and_its_imports_survive_the_fork(project, empty):
+def test_main_gives_a_script_the_verbs_and_keeps_its_set_up(project, empty):
     project.write("script.py", TICKER, SCRIPT)
     url = empty.engine.url.render_as_string(hide_password=False)
     script = {"command": [sys.executable, project.path / "script.py"], "env": {"URL": url}}

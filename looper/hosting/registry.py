@@ -1,0 +1,46 @@
+"""How a daemon makes itself known, and how the verbs find it."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from looper.hosting import channel
+from looper.hosting.health import Hosted
+from looper.hosting.options import OPTIONS
+from looper.hosting.pidfile import PidFile
+from looper.hosting.settings import Settings
+
+assert sys.platform != "win32"
+
+
+def register(hosted: Hosted) -> bool:
+    """Make this process the daemon that the verbs find. False if another is."""
+    settings = hosted.settings
+    pidfile = PidFile(settings.pid_path)
+    given = {name: value for name, value in settings.given.items() if name in OPTIONS}
+    if not pidfile.acquire({"log_file": settings.log_file, "given": given}):
+        return False
+    if link := _signpost(settings):
+        with contextlib.suppress(OSError):  # with a pid_file, there need be no home directory
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(pidfile.path)
+    channel.listen(pidfile.socket, hosted)
+    return True
+
+
+def locate(settings: Settings) -> PidFile:
+    """The running daemon's pid file. A relative `pid_file` may be in an earlier release."""
+    own, link = PidFile(settings.pid_path), _signpost(settings)
+    if link and os.path.islink(link) and own.holder() is None:
+        earlier = PidFile(link.readlink())
+        if earlier.holder() is not None:
+            return earlier
+    return own
+
+
+def _signpost(settings: Settings) -> Path | None:
+    if settings.named and "pid_file" not in settings.given:
+        return settings.state_directory / f"{settings.name}.last"
+    return None
