@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from looper.errors import ConfigError
 from looper.loop import Looper, check_callable, lifecycle
 from looper.options import Duration
 from looper.schedule import local
 from looper.schedule.job import Job, details
-from looper.schedule.timing import Timing, timing_of
+from looper.schedule.timing import Timing, check_none_lost, timing_of
+
+if TYPE_CHECKING:
+    from looper.outbox.engines import Database
 
 
 class Scheduler(Looper):
@@ -34,11 +37,11 @@ class Scheduler(Looper):
 
     def __init__(
         self,
-        db: Any = None,
+        db: "Database | None" = None,
         *,
         name: str | None = None,
         lease: Duration | None = None,
-        context: Callable[[], Any] | None = None,
+        context: Callable[[], object] | None = None,
         stop_timeout: Duration | None = None,
     ) -> None:
         given = {
@@ -50,8 +53,10 @@ class Scheduler(Looper):
         }
         vars(self).update({key: value for key, value in given.items() if value is not None})
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
+    def __init_subclass__(cls, **class_keywords: object) -> None:
+        super().__init_subclass__(**class_keywords)  # a mixin may take some
+        for base in cls.__mro__:
+            check_none_lost(base)
         for name in _timings(cls):
             if hasattr(Scheduler, name):
                 raise ConfigError(f"the job {name!r} would hide Scheduler.{name}; rename it")

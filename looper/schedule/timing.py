@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from cronsim import CronSim, CronSimError
 
@@ -12,22 +12,14 @@ from looper import options
 from looper.errors import ConfigError
 from looper.loop import check_callable
 from looper.options import Duration
+from looper.schedule import expressions
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 After = Callable[[datetime], datetime]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LONGEST_INTERVAL = 10 * 366 * 86400
-_LONGEST_EXPRESSION = 1000
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
+_DECLARED = "_looper_schedules"  # in a class's namespace: each schedule, with its method's name
 
 
 @dataclass(frozen=True)
@@ -77,28 +69,17 @@ def cron(
         timeout: As for `every`.
     """
     zone = options.zone(timezone)
-    if not isinstance(expression, str) or len(expression) > _LONGEST_EXPRESSION:
-        raise ConfigError(
-            f"@cron takes up to {_LONGEST_EXPRESSION} characters, as in @cron('0 3 * * *'), "
-            f"not {expression!r:.80}"
-        )
-    fields = _NICKNAMES.get(expression.strip().lower(), expression)
+    fields = expressions.five_fields(expression)
 
     def after(moment: datetime) -> datetime:
         # Asked in the hour that autumn repeats, cronsim can answer with the first time round.
         ticks = (tick.astimezone(UTC) for tick in CronSim(fields, moment.astimezone(zone)))
         return next(tick for tick in ticks if tick > moment)
 
-    # cronsim would take a sixth for seconds, and then not allow for daylight saving.
-    if len(fields.split()) != 5:
-        raise ConfigError(
-            f"cron expression {expression!r} must have five fields (minute, hour, day, month, "
-            f"weekday), or be one of {', '.join(_NICKNAMES)}; for seconds, use @every"
-        )
     try:
         after(datetime.now(UTC))
     except (CronSimError, StopIteration) as error:
-        problem = str(error).lower() or "no date matches"
+        problem = expressions.with_remedy(str(error)) or "no date matches"
         raise ConfigError(f"cron expression {expression!r} is wrong: {problem}") from None
     return _marker(after, timeout)
 
@@ -119,11 +100,34 @@ def _marker(after: After, timeout: Duration | None) -> Callable[[F], F]:
         earlier = timing_of(method) or Timing()
         timing = Timing((*earlier.schedules, after), seconds or earlier.timeout)
         vars(method)["_looper_timing"] = timing
+        _declare(method.__name__, after)
         return method
 
     return mark
 
 
+def _declare(name: str, after: After) -> None:
+    """Note a schedule in the class body that is running, where no later decorator can hide it."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function's frame
+        frame = frame.f_back
+    if frame and "__qualname__" in frame.f_locals:
+        frame.f_locals.setdefault(_DECLARED, {})[after] = name
+
+
+def check_none_lost(cls: type) -> None:
+    """Refuse a class whose body has a schedule that is on none of its methods."""
+    timings = filter(None, map(timing_of, vars(cls).values()))
+    kept = {after for timing in timings for after in timing.schedules}
+    for after, name in vars(cls).get(_DECLARED, {}).items():
+        if after not in kept:
+            raise ConfigError(
+                f"the job {cls.__name__}.{name} would never run, as another decorator or a later "
+                "method of that name hides its schedule; put @every or @cron above its other "
+                "decorators, and give each job its own name"
+            )
+
+
 def timing_of(method: object) -> Timing | None:
-    timing = getattr(method, "__dict__", {}).get("_looper_timing")
+    timing = inspect.getattr_static(method, "_looper_timing", None)  # wakes no lazy proxy
     return timing if isinstance(timing, Timing) else None

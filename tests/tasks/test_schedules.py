@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
+import re
+import sys
 import threading
 import time
 from datetime import UTC, datetime, timedelta
@@ -112,6 +115,134 @@ def test_a_mistake_fails_at_definition(define, words):
         define()
 
 
+@pytest.mark.parametrize(
+    ("expression", "remedy"),
+    [
+        ("*/90 * * * *", "@every(timedelta(minutes=90))"),
+        ("5,0-59/61 * * * *", "@every(timedelta(minutes=61))"),
+        ("0 */36 * * *", "@every(timedelta(hours=36))"),
+        ("0 0 */45 * *", "@every(timedelta(days=45))"),
+        ("0 0 * * */14", "@every(timedelta(days=14))"),
+        ("0 0 1 */18 *", "run the job monthly"),
+        ("0 24 * * *", "from 0 to 23"),
+        ("0 0 * * SUNDAY", "SUN to SAT"),
+        ("0 0 ? * MON", "write * in place of ?"),
+    ],
+)
+def test_an_expression_that_cron_cannot_mean_is_refused_with_the_way_to_write_it(
+    expression, remedy
+):
+    with pytest.raises(ConfigError, match=re.escape(remedy)):
+        cron(expression)
+
+
+@pytest.mark.parametrize(
+    ("expression", "wrong", "right"),
+    [
+        ("0 9 * * {}", "SAT-SUN", "SAT,SUN"),
+        ("0 9 * * {}", "fri-mon", "FRI,SAT,SUN,MON"),
+        ("0 9 * * {}", "7-2", "SUN,MON,TUE"),
+        ("0 {} * * *", "23-6", "23,0-6"),
+        ("0 12,{} * * *", "21-6/2", "21,23,1,3,5"),
+        ("{} * * * *", "50-10", "50-59,0-10"),
+        ("0 0 {} * *", "28-1", "28-31,1"),
+        ("0 0 1 {} *", "NOV-FEB", "NOV,DEC,JAN,FEB"),
+    ],
+)
+def test_a_range_that_runs_backwards_is_refused_with_a_list_that_works(expression, wrong, right):
+    with pytest.raises(ConfigError, match=f"write {right} in its place"):
+        cron(expression.format(wrong))
+    cron(expression.format(right))
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("*/60 * * * *", "2030-01-15 11:00"),
+        ("0 */24 * * *", "2030-01-16 00:00"),
+        ("0 0 * * 6-7", "2030-01-19 00:00"),
+        ("0 0 * * SUN-MON", "2030-01-20 00:00"),
+        ("0 0 L * *", "2030-01-31 00:00"),
+    ],
+)
+def test_a_step_or_a_range_may_reach_the_end_of_its_field(expression, expected):
+    assert timing(cron(expression)).after(moment("2030-01-15 10:20")) == moment(expected)
+
+
+def bare(method):
+    def wrapper(self):
+        return method(self)
+
+    return wrapper
+
+
+@pytest.mark.parametrize("above", [bare, staticmethod, classmethod, property])
+@pytest.mark.parametrize("below", [bare, lambda method: method])
+def test_a_decorator_that_hides_a_schedule_is_refused(above, below):
+    with pytest.raises(ConfigError, match=r"would never run.*above its other decorators"):
+
+        class Jobs(Scheduler):
+            @every(1)
+            def fine(self): ...
+
+            @above
+            @every(1)
+            @below
+            def hidden(self): ...
+
+
+def test_a_schedule_is_not_lost_in_a_mixin_between_decorators_or_to_a_namesake():
+    class Mixin:
+        @bare
+        @cron("@daily")
+        def hidden(self): ...
+
+    with pytest.raises(ConfigError, match=r"Mixin\.hidden would never run"):
+        type("Jobs", (Mixin, Scheduler), {})
+    with pytest.raises(ConfigError, match=r"Stacked\.job would never run"):
+
+        class Stacked(Scheduler):
+            @cron("0 9 * * *")
+            @bare
+            @cron("0 17 * * *")
+            def job(self): ...
+
+    with pytest.raises(ConfigError, match="give each job its own name"):
+
+        class Twice(Scheduler):
+            @every(1)
+            def job(self): ...
+
+            @every(2)
+            def job(self): ...  # noqa: F811
+
+
+def test_a_job_runs_through_its_other_decorators():
+    calls = set()
+
+    def noted(method):
+        @functools.wraps(method)
+        def wrapper(self):
+            calls.add(method(self))
+
+        return wrapper
+
+    class Jobs(Scheduler):
+        @noted
+        @every(0.02)
+        def under(self):
+            return "under"
+
+        @every(0.02)
+        @bare
+        @noted
+        def over(self):
+            return "over"
+
+    with Jobs().background():
+        eventually(lambda: calls == {"under", "over"})
+
+
 @pytest.fixture(params=["without db", "with db"])
 def url(request, tmp_path):
     return f"sqlite:///{tmp_path}/app.db" if request.param == "with db" else None
@@ -151,6 +282,80 @@ def test_a_slow_or_failing_job_delays_no_other_and_never_overlaps_itself(url, lo
         release.set()
         eventually(lambda: calls.count("slow") > 1)
     assert any("job='failing'" in line and "Traceback" in line for line in logs("job.failed"))
+
+
+def test_an_exit_or_a_cancellation_fails_that_run_only(url):
+    errors = []
+
+    class Jobs(Scheduler):
+        @every(0.05)
+        def exits(self):
+            sys.exit(0)
+
+        @every(0.05)
+        async def exits_async(self):
+            sys.exit(0)
+
+        @every(0.05)
+        def interrupted(self):
+            raise KeyboardInterrupt
+
+        @every(0.05)
+        async def cancels_itself(self):
+            asyncio.current_task().cancel()
+            await asyncio.sleep(30)
+
+        @every(0.05)
+        async def awaits_a_cancelled_task(self):
+            (other := asyncio.create_task(asyncio.sleep(30))).cancel()
+            await other
+
+        async def on_error(self, error):
+            errors.append(error)
+            raise asyncio.CancelledError
+
+    def failures(name):
+        return sum(f"job {name} ended with" in str(error) for error in errors)
+
+    with Jobs(url).background() as scheduler:
+        eventually(lambda: all(failures(name) > 2 for name in jobs(scheduler)))
+        assert scheduler.running and jobs(scheduler)["exits"]["error"] == "SystemExit: 0"
+    causes = {type(error.__cause__) for error in errors}
+    assert causes == {SystemExit, KeyboardInterrupt, asyncio.CancelledError}
+
+
+def test_on_error_may_end_the_run_with_its_own_status(url):
+    class Jobs(Scheduler):
+        @every(0.05)
+        def failing(self):
+            raise ValueError
+
+        def on_error(self, error):
+            sys.exit(3)
+
+    with pytest.raises(SystemExit, match="3"), Jobs(url).background() as scheduler:
+        eventually(lambda: not scheduler.running)
+
+
+def test_what_a_job_returns_undone_is_awaited_or_reported():
+    sent = threading.Event()
+
+    async def send():
+        sent.set()
+
+    class Jobs(Scheduler):
+        @every(0.02)
+        async def forgot_await(self):
+            return send()
+
+        @every(0.02)
+        @bare
+        def generator(self):
+            yield
+
+    with Jobs().background() as scheduler:
+        assert sent.wait(20)
+        assert "never ran" in eventually(lambda: jobs(scheduler)["generator"]["error"])
 
 
 def test_hooks_pause_context_and_a_stop_that_waits(url):
