@@ -3,6 +3,7 @@ import contextlib
 import gc
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -154,6 +155,15 @@ def spawn(tmp_path):
         with contextlib.suppress(ProcessLookupError):
             child.kill()
         child.wait()
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """Copy a folder of this repository into the test's directory."""
+    litter = shutil.ignore_patterns("__pycache__", "*.db", "*.sqlite3", "*.log", "*.pid")
+    # Not the default, copy2, which needs a call that Wine lacks.
+    options = {"ignore": litter, "copy_function": shutil.copy, "dirs_exist_ok": True}
+    return lambda folder: shutil.copytree(ROOT / folder, tmp_path, **options)
 
 
 @pytest.fixture

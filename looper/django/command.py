@@ -19,7 +19,7 @@ from looper.cli.common import Script
 from looper.cli.daemons import COMMANDS
 from looper.cli.script import main, run_script
 from looper.control import control_of
-from looper.django.upkeep import in_daemon
+from looper.django.health import HealthChecks
 from looper.errors import ConfigError
 from looper.hosting.program import Program, current
 from looper.loop import Looper, lifecycle
@@ -63,6 +63,7 @@ class DaemonCommand(BaseCommand, Looper):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         super(BaseCommand, self).__init__()  # a mixed-in worker's, which Django's doesn't call
+        self._health_checks = HealthChecks()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -87,7 +88,7 @@ class DaemonCommand(BaseCommand, Looper):
             self.stdout, self.stderr = OutputWrapper(sys.stdout), OutputWrapper(sys.stderr)
             if not options.get("no_color"):
                 self.style = color_style(options.get("force_color", False))
-        with in_daemon(control_of(self)):
+        with self._health_checks.running():
             if self._overrides("handle_daemon"):
                 self._host(lambda: self.handle_daemon(*args, **options))
             else:
@@ -119,10 +120,10 @@ class DaemonCommand(BaseCommand, Looper):
         if self._in_own_code and not (self._watches or self._overrides("on_stopping")):
             raise _Interrupt
 
-    def loopme(self, *args: Any, **options: Any) -> None:
+    def loopme(self, work: Any, **options: Any) -> None:
         before, self._in_own_code = self._in_own_code, False
         try:
-            super().loopme(*args, **options)
+            super().loopme(self._health_checks.before_each(work), **options)
         finally:
             self._in_own_code = before
 

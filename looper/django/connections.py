@@ -1,20 +1,29 @@
 """Engines for the databases in Django's settings."""
 
+import contextlib
 import functools
 import os
-from typing import Any
+import weakref
+from typing import Any, TypeAlias
 
 from django import db as django_db
 from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
 from sqlalchemy import URL, Engine, NullPool, create_engine
 
-from looper.django.upkeep import without_pool
+from looper.django import upkeep
 from looper.errors import ConfigError
 from looper.outbox.engines import BORROWED, Source, owned
 from looper.outbox.spec import Spec
 
 _ALIAS = "looper_alias"
+
+# Django's connection, whose attributes differ by backend and are not all in its type stubs.
+Wrapper: TypeAlias = Any
+
+_orm_thread = upkeep.OrmThread()
+# For each of Django's connections: the driver's connection that it had, and an engine on that.
+_borrowed: weakref.WeakKeyDictionary[Wrapper, tuple[object, Engine]] = weakref.WeakKeyDictionary()
 
 
 class DjangoDatabase(Source):
@@ -37,6 +46,15 @@ class DjangoDatabase(Source):
         wrapper = wrapper_for(self.alias or DEFAULT_DB_ALIAS)
         return borrow(wrapper) if wrapper.in_atomic_block else None
 
+    def handler_thread(self) -> contextlib.AbstractContextManager[None]:
+        return upkeep.handler_thread()
+
+    def before_attempt(self) -> None:
+        upkeep.check_thread()
+
+    async def before_async_attempt(self) -> None:
+        await _orm_thread.check()
+
     def __repr__(self) -> str:
         return f"database({self.alias!r})"
 
@@ -55,7 +73,7 @@ def database(alias: str | None = None) -> DjangoDatabase:
     return DjangoDatabase(alias)
 
 
-def wrapper_for(alias: str) -> Any:
+def wrapper_for(alias: str) -> Wrapper:
     """This thread's Django connection."""
     if alias not in connections.settings:
         raise ConfigError(
@@ -70,7 +88,7 @@ def alias_of(engine: Engine) -> str:
     return str(engine.url.query[_ALIAS])
 
 
-def _url(wrapper: Any) -> URL:
+def _url(wrapper: Wrapper) -> URL:
     """Names the driver and the database. Nothing connects by it, so it holds no password."""
     if wrapper.vendor not in ("sqlite", "postgresql", "mysql"):
         raise ConfigError(
@@ -87,7 +105,7 @@ def _url(wrapper: Any) -> URL:
 
 @functools.cache
 def _engine(url: URL, *, pooled: bool) -> Engine:
-    pool: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
+    pool: dict[str, object] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
     connect = functools.partial(_connect, str(url.query[_ALIAS]))
     return owned(
         create_engine(url, creator=connect, hide_parameters=True, pool_pre_ping=pooled, **pool)
@@ -97,7 +115,7 @@ def _engine(url: URL, *, pooled: bool) -> Engine:
 def _connect(alias: str) -> Any:
     """A driver connection that has had Django's set-up: its options, role, zone and signal."""
     wrapper = connections.create_connection(alias)
-    wrapper.settings_dict = settings = without_pool(wrapper.settings_dict)
+    wrapper.settings_dict = settings = upkeep.without_pool(wrapper.settings_dict)
     settings["AUTOCOMMIT"] = True
     if wrapper.vendor == "sqlite":
         settings["OPTIONS"]["detect_types"] = 0  # Looper compares times as they are stored
@@ -115,28 +133,28 @@ def _connect(alias: str) -> Any:
     return driver
 
 
-def borrow(wrapper: Any) -> Engine:
+def borrow(wrapper: Wrapper) -> Engine:
     """An engine on Django's own connection, inside whatever transaction that has open."""
     wrapper.ensure_connection()
-    lent, engine = vars(wrapper).get("_looper_engine", (None, None))
-    if lent is not wrapper.connection:
+    lent, engine = _borrowed.get(wrapper, (None, None))
+    if engine is None or lent is not wrapper.connection:
         url, connection = _url(wrapper).update_query_dict({BORROWED: "1"}), _Borrowed(wrapper)
-        options = {"use_native_hstore": False} if wrapper.vendor == "postgresql" else {}
+        hstore = {"use_native_hstore": False} if wrapper.vendor == "postgresql" else {}
         # Not the engine that create_engine makes, which would reconfigure the connection.
-        dialect = create_engine(url, **options).dialect
+        dialect = create_engine(url, **hstore).dialect
         engine = Engine(NullPool(lambda: connection), dialect, url, hide_parameters=True)
         with engine.connect() as first:
             dialect.initialize(first)
-        wrapper._looper_engine = wrapper.connection, engine
-    assert isinstance(engine, Engine)
+        _borrowed[wrapper] = wrapper.connection, engine
     return engine
 
 
 class _Borrowed:
     """A driver connection that can't be closed, and can't end a transaction of Django's."""
 
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper, self._driver = wrapper, wrapper.connection
+    def __init__(self, wrapper: Wrapper) -> None:
+        self._wrapper = weakref.proxy(wrapper)  # or its entry in `_borrowed` would keep it alive
+        self._driver = wrapper.connection
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._driver, name)
@@ -152,12 +170,14 @@ class _Borrowed:
             self._driver.commit()
 
     def rollback(self) -> None:
-        if not self._wrapper.in_atomic_block:
-            self._driver.rollback()
+        # The pool also calls this for a connection that is collected after Django's.
+        with contextlib.suppress(ReferenceError):
+            if not self._wrapper.in_atomic_block:
+                self._driver.rollback()
 
     def close(self) -> None:
         pass
 
 
-def _times_as_stored(_cursor: object, row: tuple[Any, ...]) -> tuple[Any, ...]:
+def _times_as_stored(_cursor: object, row: tuple[object, ...]) -> tuple[object, ...]:
     return tuple(str(value) if hasattr(value, "isoformat") else value for value in row)

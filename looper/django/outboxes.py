@@ -4,16 +4,26 @@ import enum
 from datetime import datetime, tzinfo
 from typing import Any, TypeVar
 
-from django.core.exceptions import EmptyResultSet, FieldError, FullResultSet
 from django.db import router
 from django.db.backends.utils import split_identifier
-from django.db.models import IntegerField, Model, Q, UUIDField
+from django.db.models import Field, ForeignKey, IntegerField, Model, Q, UUIDField
 from django.db.models.sql import Query
-from sqlalchemy import BigInteger, Column, Connection, Engine, MetaData, Table, Uuid, text
-from sqlalchemy.types import NullType
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Connection,
+    Engine,
+    MetaData,
+    Table,
+    Uuid,
+    text,
+)
+from sqlalchemy.types import NullType, TypeEngine
 
 from looper.backoff import Backoff
-from looper.django.connections import alias_of, wrapper_for
+from looper.django import conditions
+from looper.django.connections import Wrapper, alias_of, wrapper_for
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.outbox.dialects.base import escape
@@ -44,7 +54,7 @@ def outbox(
         delivered_at: The field that is NULL until Looper writes the time of delivery to it.
             By default `delivered_at`.
         delivered: A `Flag` that names a field, in place of `delivered_at`.
-        where: Deliver only rows that match this `Q` or SQL text.
+        where: Deliver only rows that match this `Q` or SQL text. Write the present as `Now()`.
         lease: How long after its worker's death a row is given to another.
         max_attempts: How often a row is tried before it is parked.
         backoff: The waits between attempts.
@@ -54,18 +64,16 @@ def outbox(
         raise ConfigError(f"outbox() takes a model class that has a table, not {what}")
     if not isinstance(where, Q | str | None):
         raise ConfigError(f"where must be a Q or SQL text, not {type(where).__name__}")
+    if isinstance(where, Q):
+        conditions.refuse_frozen_time(where)
     if isinstance(delivered, Flag):
-        pending, done = (
-            value.value if isinstance(value, enum.Enum) else value
-            for value in (delivered.pending, delivered.done)
-        )
-        delivered = Flag(_column(model, delivered.column, "Flag"), pending=pending, done=done)
+        delivered = _as_stored(model, delivered)
     elif delivered is None:
         delivered_at = _column(model, delivered_at or "delivered_at", "delivered_at")
     return ModelOutbox(
         model,
         using or router.db_for_write(model),
-        where,
+        where=where,
         scheduled_at=scheduled_at and _column(model, scheduled_at, "scheduled_at"),
         delivered_at=delivered_at,
         delivered=delivered,
@@ -76,38 +84,49 @@ def outbox(
 
 
 class ModelOutbox(Outbox[M]):
-    def __init__(self, model: type[M], alias: str, where: Q | str | None, **options: Any) -> None:
+    """What `outbox()` returns. Its options name columns, not fields."""
+
+    def __init__(
+        self,
+        model: type[M],
+        alias: str,
+        *,
+        where: Q | str | None,
+        scheduled_at: str | None,
+        delivered_at: str | None,
+        delivered: Flag | None,
+        lease: Duration,
+        max_attempts: int,
+        backoff: Backoff | None,
+    ) -> None:
         self.model, self.alias = model, alias
         self.q = where if isinstance(where, Q) else None
         schema, name = split_identifier(model._meta.db_table)
-        keys = (Column(key.column, _key_type(key)) for key in model._meta.pk_fields)
-        table: Any = Table(name, MetaData(), *keys, schema=schema or None)
-        zone = wrapper_for(alias).timezone_name
+        keys = (Column(str(key.column), _key_type(key)) for key in model._meta.pk_fields)
         super().__init__(
-            table, where=None if isinstance(where, Q) else where, timezone=zone, **options
+            Table(name, MetaData(), *keys, schema=schema or None),
+            scheduled_at=scheduled_at,
+            delivered_at=delivered_at,
+            delivered=delivered,
+            where=None if isinstance(where, Q) else where,
+            timezone=wrapper_for(alias).timezone_name,
+            lease=lease,
+            max_attempts=max_attempts,
+            backoff=backoff,
         )
 
     def __repr__(self) -> str:
         return f"outbox({self.model.__name__})"
 
-    def condition(self, engine: Engine) -> Any:
+    def rewritten_columns(self) -> frozenset[str]:
+        """The columns that Django sets anew on every save."""
+        fields = _own_fields(self.model).values()
+        return frozenset(str(field.column) for field in fields if getattr(field, "auto_now", False))
+
+    def condition(self, engine: Engine) -> str | ColumnElement[bool] | None:
         if self.q is None:
             return self.where
-        # As Django writes the condition of a partial index, so that such an index matches.
-        wrapper, query = self._wrapper(engine), Query(self.model)
-        try:
-            sql, params = query.get_compiler(connection=wrapper).compile(query.build_where(self.q))
-        except FullResultSet:
-            return None
-        except EmptyResultSet:
-            return "1 = 0"
-        except FieldError as error:
-            raise ConfigError(
-                f"where may use only {self.model.__name__}'s own fields, and Exists() for "
-                f"other tables: {error}"
-            ) from None
-        values = map(wrapper.schema_editor().quote_value, params)
-        return sql % tuple(v.decode() if isinstance(v, bytes) else v for v in values)
+        return conditions.as_sql(self.q, self.model, self._wrapper(engine))
 
     def reader(self, engine: Engine, among: str) -> Reader:
         """Django writes the SELECT and converts the values. Looper's transaction runs it."""
@@ -131,7 +150,7 @@ class ModelOutbox(Outbox[M]):
 
         return read
 
-    def _wrapper(self, engine: Engine) -> Any:
+    def _wrapper(self, engine: Engine) -> Wrapper:
         wrapper = wrapper_for(alias_of(engine))
         if wrapper.timezone_name != wrapper_for(self.alias).timezone_name:
             raise ConfigError(
@@ -141,9 +160,26 @@ class ModelOutbox(Outbox[M]):
         return wrapper
 
 
-def _column(model: type[Model], name: str, option: str) -> str:
+def _as_stored(model: type[Model], flag: Flag) -> Flag:
+    """The flag with its field's column, and with the values of any choices."""
+    settings = {name: _plain(value) for name, value in vars(flag).items() if name != "column"}
+    return Flag(_column(model, flag.column, "Flag"), **settings)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(each) for each in value]
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def _own_fields(model: type[Model]) -> dict[str, "Field[object, object]"]:
+    """The fields in the model's own table, which leaves out a parent model's."""
     table_owner = model._meta.concrete_model or model
-    fields = {field.name: field for field in table_owner._meta.local_concrete_fields}
+    return {field.name: field for field in table_owner._meta.local_concrete_fields}
+
+
+def _column(model: type[Model], name: str, option: str) -> str:
+    fields = _own_fields(model)
     if name not in fields:
         other = {
             "scheduled_at": " (or scheduled_at=None if it has no time)",
@@ -156,9 +192,9 @@ def _column(model: type[Model], name: str, option: str) -> str:
     return str(fields[name].column)
 
 
-def _key_type(field: Any) -> Any:
+def _key_type(field: "Field[object, object]") -> TypeEngine[Any]:
     """The type that makes `claim.key` equal the instance's `pk`."""
-    while field.is_relation:
+    while isinstance(field, ForeignKey):
         field = field.target_field
     if isinstance(field, UUIDField):
         return Uuid()

@@ -1,35 +1,31 @@
-"""Do for a long-lived process what Django does between requests.
+"""Do between rows what Django does between requests: drop dead connections, and empty the log.
 
-The check is made when a piece of work first uses a connection. So it runs on whichever thread the
-ORM does, also under an async handler, and costs nothing where the ORM is not used.
+Not by `close_old_connections`: `CONN_MAX_AGE` is 0 by default, so each row would connect anew.
 """
 
 import contextlib
-import os
+import math
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from django.db import connections
-from django.db.backends.signals import connection_created
-
-from looper.control import Control
-from looper.outbox.claim import current
+from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 _TRUSTED_SECONDS = 1
-_daemons: list[Control] = []
-_thread = threading.local()
 
 
-@contextlib.contextmanager
-def in_daemon(control: Control) -> Iterator[None]:
-    """Look after connections outside deliveries too, as this process serves no requests."""
-    _daemons.append(control)
-    try:
-        yield
-    finally:
-        _daemons.remove(control)
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.wrappers: list[BaseDatabaseWrapper] = []
+        self.checked_at = -math.inf
+        self.clears_log = False  # on the application's threads, the log may be a request's
+
+
+_thread = _ThreadState()
 
 
 def without_pool(settings: dict[str, Any]) -> dict[str, Any]:
@@ -37,64 +33,83 @@ def without_pool(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"OPTIONS": options}
 
 
-def _work_in_hand() -> object:
-    """Something that differs from one piece of work to the next. None outside Looper."""
-    if (ticket := current.get()) is not None:
-        return ticket.hold.token, ticket.key
-    if _daemons:
-        # Someone else's consume loop doesn't say where a message ends.
-        return _daemons[-1].last_poll or time.monotonic() // _TRUSTED_SECONDS
-    return None
+@contextlib.contextmanager
+def handler_thread() -> Iterator[None]:
+    """Give a thread of Looper's its own connections, and close them when it ends."""
+    for alias, settings in connections.settings.items():
+        # The thread keeps its connection, so a few such threads would empty Django's pool.
+        if settings["OPTIONS"].get("pool"):
+            wrapper = connections.create_connection(alias)
+            wrapper.settings_dict = without_pool(settings)
+            connections[alias] = wrapper
+    _thread.clears_log = True
+    try:
+        yield
+    finally:
+        for wrapper in connections.all(initialized_only=True):
+            _close(wrapper)
 
 
-class _Upkeep:
-    """Stands in for the health check that Django calls before each query and transaction."""
-
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper, self._djangos_check = wrapper, wrapper.close_if_health_check_failed
-        self._work, self._checked = _work_in_hand(), time.monotonic()
-
-    def __call__(self) -> None:
-        wrapper, work = self._wrapper, _work_in_hand()
-        if work is not None and wrapper.connection is not None and not wrapper.in_atomic_block:
-            fresh, self._work = work != self._work, work
-            if fresh and not wrapper.force_debug_cursor:
-                wrapper.queries_log.clear()
-            stale = fresh and time.monotonic() - self._checked > _TRUSTED_SECONDS
-            # Not CONN_MAX_AGE: its default of 0 would mean a new connection for every row.
-            if (stale or wrapper.errors_occurred) and wrapper.autocommit:
-                self._checked, wrapper.errors_occurred = time.monotonic(), False
-                if not wrapper.is_usable():
-                    wrapper.close()
-        self._djangos_check()
+def check_thread() -> None:
+    """Close this thread's dead connections, so that the next query opens a new one."""
+    now = time.monotonic()
+    stale = now - _thread.checked_at > _TRUSTED_SECONDS
+    if stale:
+        _thread.checked_at, _thread.wrappers = now, _wrappers()
+    for wrapper in _thread.wrappers:
+        if wrapper.connection is None or not wrapper.autocommit:
+            continue  # a transaction is its owner's to end
+        if _thread.clears_log:
+            clear_log(wrapper)
+        if stale or wrapper.errors_occurred:
+            wrapper.errors_occurred = False
+            if not wrapper.is_usable():
+                _close(wrapper)
 
 
-class _CloseWithThread:
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper, self._pid = wrapper, os.getpid()
+class OrmThread:
+    """The thread on which `sync_to_async` runs the queries of async handlers."""
 
-    def __del__(self) -> None:
-        # A fork drops the other threads' state too, and closing would end the parent's session.
-        if self._wrapper.connection is not None and self._pid == os.getpid():
-            with contextlib.suppress(Exception):
-                self._wrapper.connection.close()
+    def __init__(self) -> None:
+        self._wrappers: list[BaseDatabaseWrapper] = []
+        self._checked_at = -math.inf
 
+    async def check(self) -> None:
+        """As `check_thread`, but going there only when there may be something to do."""
+        now = time.monotonic()
+        if now - self._checked_at > _TRUSTED_SECONDS:
+            self._checked_at = now
+        elif not any(map(_needs_care, self._wrappers)):
+            return
+        # Once the main thread has returned it takes no work, which is no fault of the row's.
+        with contextlib.suppress(RuntimeError):
+            await sync_to_async(self._check_there)()
 
-def _adopt(connection: Any, **_: object) -> None:
-    if not isinstance(connection.close_if_health_check_failed, _Upkeep):
-        connection.close_if_health_check_failed = _Upkeep(connection)
-    ticket = current.get()
-    if ticket is None or ticket.public or connection is not connections[connection.alias]:
-        return  # only the connection of a worker's own thread needs more
-    if connection.alias not in vars(_thread):
-        vars(_thread)[connection.alias] = _CloseWithThread(connection)
-    if connection.settings_dict["OPTIONS"].get("pool"):
-        # A worker's thread keeps its connection, so a few of them would empty Django's pool.
-        connection.close()
-        connection.settings_dict = without_pool(connection.settings_dict)
-        connection.connect()
+    def _check_there(self) -> None:
+        _thread.clears_log, _thread.checked_at = True, -math.inf
+        check_thread()
+        self._wrappers = _thread.wrappers
 
 
-connection_created.connect(_adopt)
-for _open in connections.all(initialized_only=True):
-    _adopt(_open)
+def _needs_care(wrapper: BaseDatabaseWrapper) -> bool:
+    logged = bool(wrapper.queries_log) and not wrapper.force_debug_cursor
+    return wrapper.connection is not None and (wrapper.errors_occurred or logged)
+
+
+def _wrappers() -> list[BaseDatabaseWrapper]:
+    """This thread's, for every alias. None is opened."""
+    found = []
+    for alias in connections:
+        with contextlib.suppress(ImproperlyConfigured):  # an unused alias may lack its driver
+            found.append(connections[alias])
+    return found
+
+
+def clear_log(wrapper: BaseDatabaseWrapper) -> None:
+    if not wrapper.force_debug_cursor:  # as under assertNumQueries
+        wrapper.queries_log.clear()
+
+
+def _close(wrapper: BaseDatabaseWrapper) -> None:
+    with contextlib.suppress(Error):
+        wrapper.close()

@@ -11,6 +11,7 @@ from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
 from looper.outbox import unawaited
 from looper.outbox.batch import Batch
 from looper.outbox.dialects.base import Key
+from looper.outbox.engines import source_of
 from looper.outbox.hold import Hold
 from looper.outbox.keeper import Keeper
 from looper.outbox.outcomes import DELIVERED, RELEASED, Kind, Outcome, outcome_of, spec_for
@@ -201,6 +202,8 @@ class Claim(Generic[R]):
             raise ClaimLost(f"row {self.key!r} is no longer due, or is no longer held")
         if self._state != "new" or ticket.hold.keeper.pid != os.getpid():
             raise LooperError("a claim can be entered only once, in the process that made it")
+        if source := source_of(ticket.hold.keeper.ledger.link.engine):
+            source.before_attempt()
         self._state = "running"
         ticket.hold.entered.add(ticket.key)
         if ticket.hold.keeper.ledger.rows.lazy:

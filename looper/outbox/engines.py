@@ -1,6 +1,7 @@
 """From whatever the user passed as `db` to an Engine."""
 
 import abc
+import contextlib
 import functools
 import os
 import weakref
@@ -27,6 +28,16 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def engine(self, spec: Spec[Any] | None) -> Engine: ...
 
+    def handler_thread(self) -> contextlib.AbstractContextManager[None]:
+        """Entered for the life of each thread that Looper starts to run handlers."""
+        return contextlib.nullcontext()
+
+    def before_attempt(self) -> None:  # noqa: B027
+        """Called on the thread that is about to run a plain handler, or a `with claim` block."""
+
+    async def before_async_attempt(self) -> None:  # noqa: B027
+        """Awaited on the event loop that is about to run a handler."""
+
 
 _Database: TypeAlias = (
     "str | URL | Engine | Connection | Session | sessionmaker[Any] | scoped_session[Any]"
@@ -34,6 +45,12 @@ _Database: TypeAlias = (
 Database: TypeAlias = "_Database | Source | Callable[[], _Database | Source]"
 
 _made: weakref.WeakSet[Engine] = weakref.WeakSet()
+_sources: weakref.WeakKeyDictionary[Engine, Source] = weakref.WeakKeyDictionary()
+
+
+def source_of(engine: Engine) -> Source | None:
+    """The framework's database that gave this engine, if one did."""
+    return _sources.get(engine)
 
 
 def resolve(db: Any, spec: Spec[Any] | None = None) -> Engine | Connection:
@@ -42,7 +59,9 @@ def resolve(db: Any, spec: Spec[Any] | None = None) -> Engine | Connection:
         dialect_for(db.engine.url)
         return db
     if isinstance(db, Source):
-        return db.engine(spec)
+        engine = db.engine(spec)
+        _sources[engine] = db
+        return engine
     if isinstance(db, str | URL):
         return _engine(db, os.getcwd())
     if hasattr(db, "get_bind"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from looper.control import Control
 from looper.errors import GiveUp
+from looper.outbox.engines import Source
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,12 @@ class Handler:
     on_failure: Callable[[Any, Any, bool], None]
     context: Callable[[], Any] | None
     timeout: Callable[[Any], float | None] | None  # for a row; None if no row has one
+    source: Source | None = None
 
     def call(self, row: Any, control: Control) -> None:
         """Deliver on this thread. What the handler leaves to await goes to the event loop."""
+        if self.source:
+            self.source.before_attempt()
         if self.context is None:
             if (result := self.deliver(row)) is not None:
                 self._wait_for(result, row, control)
@@ -34,6 +38,8 @@ class Handler:
 
     async def call_async(self, row: Any) -> None:
         if self.context is None and self.timeout is None:
+            if self.source:
+                await self.source.before_async_attempt()
             if (result := await self.deliver(row)) is not None:
                 await _finish(result)
             return
@@ -48,6 +54,8 @@ class Handler:
     async def _finish_in_time(self, result: Any, row: Any) -> None:
         import asyncio  # slow to import, and a threaded worker may never need it
 
+        if self.source:
+            await self.source.before_async_attempt()
         seconds = self.timeout(row) if self.timeout else None
         try:
             async with asyncio.timeout(seconds) as limit:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Engine
@@ -14,7 +14,7 @@ from looper.control import Control, control_of
 from looper.errors import ConfigError
 from looper.loop import AGAIN, Next, call_hook, lifecycle
 from looper.outbox import wakeups
-from looper.outbox.engines import single_connection
+from looper.outbox.engines import single_connection, source_of
 from looper.outbox.keeper import Keeper
 from looper.outbox.ledger import Ledger
 from looper.outbox.link import Busy
@@ -66,6 +66,7 @@ class Run:
         worker = self._worker
         self._handler, self._outbox = handler_of(worker), outbox_of(worker)
         self._engine: Engine = bind_of(worker).engine
+        self._handler = replace(self._handler, source=source_of(self._engine))
         if single_connection(self._engine.url):
             raise ConfigError(
                 "a Worker's threads can't share an in-memory SQLite database; "

@@ -156,6 +156,11 @@ class Threads(Slots):
         self._over.set()
 
     def _serve(self, slot: Slot) -> None:
+        source = self.handler.source
+        with source.handler_thread() if source else contextlib.nullcontext():
+            self._work(slot)
+
+    def _work(self, slot: Slot) -> None:
         slot.thread = threading.get_ident()
         while not self._closing:
             if (ticket := self._next(slot)) is None:

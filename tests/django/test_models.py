@@ -1,44 +1,10 @@
-"""Django's models as rows. Each script runs in a process of its own, as Django is set up once."""
+"""Django's models as rows."""
 
 import sys
-import textwrap
 
 import pytest
 
-from tests.adapters.conftest import django_database
-
-PRELUDE = """
-import start
-import datetime, decimal, threading, time
-from django.db import connection, connections, transaction
-from django.db.models import Exists, OuterRef, Q
-from django.utils import timezone
-from lab.models import *
-from looper import *
-from looper.django import *
-
-def delivered(table, db=database()):
-    rows = []
-    Worker(db, table, deliver=rows.append).drain()
-    return rows
-
-def refusal(call):
-    try:
-        call()
-    except ConfigError as error:
-        return str(error)
-    raise AssertionError("not refused")
-
-HOUR = datetime.timedelta(hours=1)
-"""
-
-
-@pytest.fixture
-def script(empty, copy, settings, spawn):
-    copy("tests/adapters/project")
-    settings(DATABASES={"default": django_database(empty)})
-    return lambda code, **env: spawn(PRELUDE + textwrap.dedent(code), env=env)
-
+from tests.django.conftest import django_database
 
 EVERY_TYPE = """
     def parcel(label, at):
@@ -123,6 +89,76 @@ def test_flags_conditions_inheritance_and_composite_keys(script):
     """).ends()
 
 
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("aware", [True, False])
+def test_a_present_time_that_would_stay_frozen_is_refused(script, settings, aware):
+    settings(USE_TZ=aware)
+    script("""
+        from django.db.models import Subquery, Value
+
+        now = timezone.now()
+        inner = Note.objects.filter(scheduled_at__gt=now)
+        for where in [
+            Q(scheduled_at__gt=now),
+            Q(text="a") | ~Q(scheduled_at__range=(now - HOUR, now)),
+            Q(scheduled_at__gt=Value(now) - HOUR),
+            Q(Exists(inner)),
+            Q(pk__in=inner),
+            Q(pk=Subquery(inner.values("pk")[:1])),
+            Q(scheduled_at__date=datetime.date.today()),
+        ]:
+            assert "Now()" in refusal(lambda: outbox(Note, where=where)), where
+        outbox(Note, where=Q(scheduled_at__gt=now.replace(year=2020)))
+        outbox(Note, where=Q(scheduled_at__date=str(datetime.date.today())))
+    """).ends()
+
+
+@pytest.mark.parametrize("aware", [True, False])
+def test_now_moves_on_and_is_in_the_zone_of_the_stored_times(script, settings, aware):
+    # The zone of the test servers, which have no time zone tables.
+    settings(USE_TZ=aware, TIME_ZONE="Asia/Kolkata")
+    script("""
+        from tests.support import eventually
+
+        table = outbox(Note, scheduled_at=None, where=Q(scheduled_at__lt=Now()))
+        Note.objects.create(text="past", scheduled_at=timezone.now() - HOUR)
+        Note.objects.create(text="future", scheduled_at=timezone.now() + HOUR)
+        texts = []
+        deliver = lambda note: texts.append(note.text)
+        with Worker(database(), table, deliver=deliver, sleep=0.05).background():
+            eventually(lambda: texts)
+            Note.objects.create(text="present")
+            eventually(lambda: "present" in texts)
+        assert texts == ["past", "present"], texts
+    """).ends()
+
+
+@pytest.mark.only("mariadb")
+def test_now_is_refused_where_the_server_cannot_give_it_in_djangos_zone(script, settings):
+    settings(USE_TZ=False)
+    script("""
+        table = outbox(Note, where=Q(scheduled_at__lt=Now()))
+        assert "time zone tables" in refusal(lambda: delivered(table))
+    """).ends()
+
+
+@pytest.mark.only("sqlite")
+def test_the_columns_that_a_save_rewrites_are_known(script):
+    script("""
+        class Stamped(models.Model):
+            created_at = models.DateTimeField(auto_now_add=True)
+            changed = models.DateTimeField(auto_now=True, db_column="ChangedAt")
+            day = models.DateField(auto_now=True)
+            delivered_at = models.DateTimeField(null=True)
+
+            class Meta:
+                app_label = "lab"
+
+        assert outbox(Stamped, scheduled_at=None).rewritten_columns() == {"ChangedAt", "day"}
+        assert outbox(Note).rewritten_columns() == frozenset()
+    """).ends()
+
+
 def test_aliases_and_routers_choose_the_database(script, settings, empty, tmp_path):
     default = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "default.db")}
     tokyo = default | {"NAME": str(tmp_path / "tokyo.db"), "TIME_ZONE": "Asia/Tokyo"}
@@ -164,91 +200,6 @@ def test_mistakes_are_named(script):
     """).ends()
 
 
-@pytest.mark.only("postgresql", "mariadb")
-@pytest.mark.parametrize("style", ["def", "async def"])
-def test_a_connection_that_was_dropped_costs_no_attempt(script, settings, style):
-    settings(DEBUG=True)
-    script(f"""
-        from asgiref.sync import sync_to_async
-        from tests.support import eventually
-
-        postgresql = connection.vendor == "postgresql"
-        sessions, logged = [], []
-
-        def use_the_orm(note):
-            with connection.cursor() as cursor:
-                cursor.execute(f"SELECT {{'pg_backend_pid' if postgresql else 'connection_id'}}()")
-                logged.append(len(connection.queries))
-                sessions.append((cursor.fetchone()[0], time.monotonic(), current_claim().attempt))
-
-        deliver = use_the_orm if {style!r} == "def" else sync_to_async(use_the_orm)
-        Note.objects.bulk_create(Note() for _ in range(20))
-        with Worker(database(), outbox(Note), deliver=deliver, sleep=0.05).background():
-            eventually(lambda: len(sessions) == 20)
-            session, used_at, _ = sessions[-1]
-            assert {{each[0] for each in sessions}} == {{session}}
-            assert logged[1:] == [1] * 19, logged
-            end = "SELECT pg_terminate_backend(%s)" if postgresql else "KILL %s"
-            connection.cursor().execute(end, [session])
-            eventually(lambda: time.monotonic() > used_at + 1)
-            Note.objects.create()
-            eventually(lambda: len(sessions) == 21)
-        assert sessions[-1][0] != session and sessions[-1][2] == 1
-    """).ends()
-
-
-@pytest.mark.only("postgresql")
-def test_a_connection_that_drops_in_use_fails_one_row_only(script):
-    script("""
-        Note.objects.bulk_create(Note(text=text) for text in ["a", "drop", "b"])
-        for claim in next_for_delivery(database(), outbox(Note), limit=3):
-            try:
-                with claim as note:
-                    if note.text == "drop":
-                        connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
-                    Owner.objects.create(name=note.text)
-            except Exception:
-                continue
-        assert sorted(Owner.objects.values_list("name", flat=True)) == ["a", "b"]
-    """).ends()
-
-
-@pytest.mark.only("postgresql")
-def test_workers_leave_djangos_pool_alone_and_close_their_connections(script, settings, empty):
-    pool = {"pool": {"min_size": 1, "max_size": 2, "timeout": 5}}
-    settings(DATABASES={"default": django_database(empty) | {"OPTIONS": pool}})
-    script("""
-        import gc
-        gc.disable()
-        together, drivers = threading.Barrier(6, timeout=20), []
-
-        def deliver(note):
-            Owner.objects.create()
-            drivers.append(connection.connection)
-            together.wait()
-
-        Note.objects.bulk_create(Note() for _ in range(6))
-        counts = Worker(database(), outbox(Note), deliver=deliver, concurrency=6).drain()
-        assert counts.delivered == 6
-        assert all(driver.closed for driver in drivers)
-    """).ends()
-
-
-@pytest.mark.only("postgresql", "mariadb")
-def test_a_worker_outlives_a_restart_of_the_server(script, empty):
-    worker = script("""
-        Note.objects.create()
-        Worker(database(), outbox(Note), deliver=lambda n: print("got", n.text), sleep=0.05).run()
-    """)
-    worker.says("got hi")
-    empty.server.crash()
-    empty.server.start()
-    empty.execute("INSERT INTO lab_note (text, scheduled_at) VALUES ('retfa', '2020-01-01')")
-    worker.says("got after")
-    worker.terminate()
-    worker.ends()
-
-
 def test_the_orm_is_not_in_the_claims_transaction(script):
     script("""
         from sqlalchemy import text
@@ -262,29 +213,6 @@ def test_the_orm_is_not_in_the_claims_transaction(script):
         delivered = Worker(database(), outbox(Note), deliver=deliver).drain().delivered
         names = sorted(Owner.objects.values_list("name", flat=True))
         assert (delivered, names) == (1, ["claim", "orm", "orm"]), names
-    """).ends()
-
-
-def test_tasks_are_offloaded_only_on_commit(script, settings, tmp_path):
-    settings(USE_TZ=False)  # which must not shift the times in Looper's own table
-    (tmp_path / "lab/tasks.py").write_text(
-        "from lab.models import Owner\n"
-        "from looper import task\n"
-        "@task\n"
-        "def greet(name): Owner.objects.create(name=name)\n"
-    )
-    script("""
-        from lab.tasks import greet
-
-        ids = []
-        for name in ("rolled back", "committed"):
-            with transaction.atomic():
-                transaction.on_commit(lambda: ids.append(offload(database(), greet, args=[name])))
-                transaction.set_rollback(name == "rolled back")
-        assert TaskWorker(database()).drain().delivered == 1
-        assert Owner.objects.get().name == "committed"
-        age = datetime.datetime.now(datetime.UTC) - task_status(database(), ids[0]).finished_at
-        assert abs(age) < HOUR / 60, age
     """).ends()
 
 
@@ -308,37 +236,3 @@ def test_a_migration_creates_and_drops_the_ledger(script):
 def test_workers_run_under_djangos_test_runner(script, spawn):
     command = [sys.executable, "-m", "django", "test", "--settings=settings", "--noinput"]
     assert "Ran 18 tests" in spawn(command).ends()
-
-
-GREET = """
-    @task
-    def greet(name):
-        Owner.objects.create(name=f"greeted {name}")
-"""
-
-
-def test_an_offload_inside_atomic_is_part_of_that_transaction(script):
-    script(
-        GREET
-        + """
-    for name in ("rolled back", "committed", "rolled back too"):
-        with transaction.atomic():
-            Owner.objects.create(name=name)
-            first = offload(database(), greet, args=[name], key=name, delay=-1)
-            assert offload(database(), greet, args=[name], key=name) == first
-            transaction.set_rollback(name != "committed")
-    connection.close()
-    assert TaskWorker(database()).drain().delivered == 1
-    assert {owner.name for owner in Owner.objects.all()} == {"committed", "greeted committed"}
-    """
-    ).ends()
-
-
-def test_via_at_is_refused_since_no_url_leads_to_the_database(script):
-    script(
-        GREET
-        + """
-    assert "needs a database URL" in refusal(lambda: offload(database(), greet, args=[1], via="at"))
-    """,
-        PATH="",  # so that no job is queued if it is not
-    ).ends()

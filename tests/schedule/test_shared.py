@@ -10,8 +10,8 @@ import pytest
 
 from looper import Scheduler, TaskWorker, cron, current_claim, every
 from looper.tasks.schema import tasks
+from tests.schedule.test_scheduler import jobs
 from tests.support import effects, eventually
-from tests.tasks.test_schedules import jobs
 
 HOST = """
     import os, sys, time

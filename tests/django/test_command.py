@@ -10,8 +10,8 @@ import textwrap
 import pika
 import pytest
 
-from tests.adapters import rabbitmq
-from tests.adapters.conftest import django_database
+from tests.django import rabbitmq
+from tests.django.conftest import django_database
 from tests.servers import NotInstalled, free_port
 from tests.support import Database, eventually
 
@@ -209,6 +209,31 @@ def test_loopme_gets_a_new_connection_and_an_empty_query_log(manage, command, se
     """)
     output = manage("probe").ends()
     assert output.count("loop.failed") == 1 and "['SELECT 3']" in output
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_someone_elses_loop_gets_a_new_connection_after_one_dropped_while_idle(
+    manage, command, settings, empty
+):
+    settings(DATABASES={"default": django_database(empty)})
+    ask = empty.pick(postgresql="SELECT pg_backend_pid()", mariadb="SELECT connection_id()")
+    end = empty.pick(postgresql="SELECT pg_terminate_backend(%s, 5000)", mariadb="KILL %s")
+    command(f"""
+        def handle_daemon(self, **_):
+            from django.db import connection, connections, transaction
+            from tests.support import eventually
+
+            def session():
+                with transaction.atomic(), connection.cursor() as cursor:
+                    cursor.execute({ask!r})
+                    return cursor.fetchone()[0]
+
+            first = session()
+            connections.create_connection("default").cursor().execute({end!r}, [first])
+            eventually(lambda: not connection.health_check_done)
+            print("replaced:", session() != first)
+    """)
+    assert "replaced: True" in manage("probe").ends()
 
 
 def test_options_beat_attributes_and_the_commands_own_are_kept(manage, command, tmp_path):
