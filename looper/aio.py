@@ -4,11 +4,12 @@ import asyncio
 import contextvars
 import functools
 import os
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future
 from typing import TypeVar
+
+from looper.forks import in_each_child
 
 T = TypeVar("T")
 
@@ -16,10 +17,9 @@ T = TypeVar("T")
 class EventLoop:
     """One run's use of an event loop: the application's if it is lent, else the shared one."""
 
-    lent = False
-
     def __init__(self, lent: asyncio.AbstractEventLoop | None = None) -> None:
         self.lent = lent is not None
+        self.pid = os.getpid()
         self._tasks: set[Future[None]] = set()
         self._thread: _LoopThread | None = None
         if lent is None:
@@ -116,8 +116,7 @@ class _Shared:
 
 
 _shared = _Shared()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_shared.forget)
+in_each_child(_shared.forget)
 
 
 def on_thread(function: Callable[[], T]) -> "asyncio.Future[T]":

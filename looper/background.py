@@ -1,8 +1,8 @@
 """Run loopers on threads: one beside the application, or several under one set of signals."""
 
+import queue
 import threading
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 from typing import Generic, Protocol, TypeVar
 
 from looper import log
@@ -95,7 +95,7 @@ class Background(Generic[L]):
 
 def run_together(runs: Sequence[Background[L]]) -> None:
     """Start each run, and return when all have ended, a signal came, or one has raised."""
-    events: SimpleQueue[bool] = SimpleQueue()  # True: a run ended. False: a signal.
+    events: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: a run ended. False: a signal.
     with stop_on_signals(lambda: events.put(False)):
         try:
             for run in runs:
@@ -106,7 +106,7 @@ def run_together(runs: Sequence[Background[L]]) -> None:
                     if not events.get(timeout=LONGEST_BLOCK):
                         break
                     left -= 1
-                except Empty:
+                except queue.Empty:
                     continue
         finally:
             for run in runs:

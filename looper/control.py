@@ -1,11 +1,12 @@
 """The state behind one looper: stop, pause and wake requests, and what it reports of itself."""
 
 import contextlib
+import os
+import queue
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Control:
         self.working = threading.Lock()
         self.stop_timeout: float | None = None
         self.event_loop: EventLoop | None = None
-        self._sleepers: set[SimpleQueue[None]] = set()
+        self._sleepers: set[queue.SimpleQueue[None]] = set()
         self._lock = threading.Lock()
 
         # For hosts to read. Times are from `time.time()`.
@@ -68,11 +69,12 @@ class Control:
     def wait(self, seconds: float, until: Callable[[], bool] = bool) -> bool:
         """Sleep for `seconds`, or until a request makes `until` true. False on a stop."""
         deadline = time.monotonic() + seconds
-        bell: SimpleQueue[None] = SimpleQueue()
+        # Looked up now, as gevent may have replaced the class since this module was imported.
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._sleepers.add(bell)
         try:
             while not (self.stopping or until()) and (left := deadline - time.monotonic()) > 0:
-                with contextlib.suppress(Empty):
+                with contextlib.suppress(queue.Empty):
                     bell.get(timeout=min(left, LONGEST_BLOCK))
         finally:
             self._sleepers.discard(bell)
@@ -88,7 +90,8 @@ class Control:
     def aio(self) -> "EventLoop":
         """Return the event loop for this run: the one that was lent, or else the shared one."""
         with self._lock:
-            if self.event_loop is None:
+            # In a forked child, no thread runs the parent's loop.
+            if self.event_loop is None or self.event_loop.pid != os.getpid():
                 from looper.aio import EventLoop  # asyncio is slow to import
 
                 self.event_loop = EventLoop()

@@ -14,6 +14,7 @@ from looper.background import Background, run_together
 from looper.backoff import Backoff, checked
 from looper.control import Control, control_of
 from looper.errors import ConfigError
+from looper.forks import skipped_in_children
 from looper.options import Duration
 from looper.signals import exit_now, stop_on_signals
 
@@ -201,8 +202,8 @@ def lifecycle(
         stack.enter_context(_stop_deadline(control))
         control.call(looper.on_start)
         log.info("loop.started", looper=name)
-        stack.callback(log.info, "loop.stopped", looper=name)
-        stack.callback(call_hook, looper, "on_stop")
+        stack.callback(skipped_in_children(lambda: log.info("loop.stopped", looper=name)))
+        stack.callback(skipped_in_children(lambda: call_hook(looper, "on_stop")))
         stack.enter_context(_stopping_hook(looper, control))
         yield control
         if control.failure:

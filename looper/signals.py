@@ -22,7 +22,7 @@ _ECHO_SECONDS = 1
 @dataclass(frozen=True, eq=False)
 class _Loan:
     number: int
-    ours: Handler
+    ours: Handler | int
     theirs: Handler | int
 
 
@@ -30,7 +30,7 @@ _loans: list[_Loan] = []
 
 
 @contextlib.contextmanager
-def borrowed(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+def borrowed(numbers: Iterable[int], handler: Handler | int) -> Iterator[None]:
     """Handle these signals during the block. Off the main thread, they are left alone."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

@@ -53,6 +53,34 @@ def test_a_worker_on_a_plain_table_does_not_import_the_orm(db, spawn):
     spawn(script, db.url).ends()
 
 
+def test_importing_and_running_a_loop_changes_nothing_in_the_program(spawn):
+    script = """
+        import asyncio, gc, logging, os, signal, sys, threading, warnings
+
+        def surroundings():
+            return [
+                (gc.isenabled(), gc.get_threshold(), list(gc.callbacks)),
+                (list(warnings.filters), dict(vars(warnings))),
+                (sys.excepthook, sys.unraisablehook, threading.excepthook, sys.stdout, sys.stderr),
+                (list(logging.root.handlers), logging.root.level, logging.getLoggerClass()),
+                [signal.getsignal(number) for number in signal.valid_signals()],
+                (signal.set_wakeup_fd(-1), dict(os.environ), os.getcwd(), list(sys.path)),
+            ]
+
+        before = surroundings()
+        from looper import Looper, main
+        looper = Looper()
+
+        async def work():
+            looper.stop()
+            raise ValueError
+
+        looper.loopme(work)
+        assert surroundings() == before
+    """
+    spawn(script).ends()
+
+
 def test_every_export_resolves():
     assert all(type(getattr(looper, name)).__name__ != "module" for name in looper.__all__)
 

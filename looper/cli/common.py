@@ -44,18 +44,20 @@ class Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except LooperError as error:
-            raise click.ClickException(log.clean(str(error))) from None
         except BrokenPipeError:
             raise  # click ends quietly
-        except OSError as error:
-            if isinstance(error, FileNotFoundError) and error.filename is None:
-                raise click.ClickException("the current directory is gone; cd to another") from None
-            raise click.ClickException(log.clean(str(error))) from None
+        except (LooperError, OSError) as error:
+            raise complaint(error) from None
         except click.UsageError as error:
             if type(error).__name__ == "NoArgsIsHelpError":
                 raise
             raise click.UsageError(error.format_message()) from None  # with no usage above it
+
+
+def complaint(error: LooperError | OSError) -> click.ClickException:
+    if isinstance(error, FileNotFoundError) and error.filename is None:
+        return click.ClickException("the current directory is gone; cd to another")
+    return click.ClickException(log.clean(str(error)))
 
 
 def with_options(*names: str) -> Callable[[F], F]:

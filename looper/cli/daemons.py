@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from looper import log
 from looper.cli.common import (
     chosen,
+    complaint,
     daemon_program,
     json_option,
     say,
@@ -122,8 +122,8 @@ def status(as_json: bool, check: bool, **options: Any) -> None:
     """
     try:
         reports = [verbs.status(each) for each in chosen(**options)]
-    except LooperError as error:
-        _complain(error)
+    except (LooperError, OSError) as error:
+        complaint(error).show()
         sys.exit(_UNKNOWN)
     if as_json:
         listed = [report.as_json() for report in reports]
@@ -175,13 +175,9 @@ def _each(targets: Sequence[Settings], verb: Callable[..., None], **options: Any
         try:
             verb(settings, say=say, **options)
         except LooperError as error:
-            _complain(error)
+            complaint(error).show()
             failed = True
     sys.exit(int(failed))
-
-
-def _complain(error: LooperError) -> None:
-    click.ClickException(log.clean(str(error))).show()
 
 
 COMMANDS = [run, start, stop, restart, status, pause, resume]

@@ -21,7 +21,8 @@ from looper.cli.script import main, run_script
 from looper.control import control_of
 from looper.django.health import HealthChecks
 from looper.errors import ConfigError
-from looper.hosting.program import Program, current
+from looper.hosting.program import Program
+from looper.hosting.project import working_directory
 from looper.loop import Looper, lifecycle
 from looper.options import Duration
 from looper.signals import stop_on_signals
@@ -220,8 +221,8 @@ class DaemonCommand(BaseCommand, Looper):
                 "pass plain values"
             ) from None
         code = f"import django; django.setup(); import {__name__} as c; c.serve_called_command()"
-        env = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        return Program([sys.executable, "-c", code], current(), env, payload=payload)
+        env = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        return Program([sys.executable, "-c", code], working_directory(), env, payload=payload)
 
 
 def serve_called_command() -> None:

@@ -1,6 +1,5 @@
 """The Unix socket on which a daemon answers `status`, `pause` and `resume`."""
 
-import contextlib
 import os
 import socket
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from looper import log
 from looper.errors import LooperError
+from looper.forks import closed_in_children
 from looper.hosting.health import Hosted
 from looper.hosting.report import Report
 
@@ -20,36 +20,52 @@ _LONGEST_ADDRESS = 100
 _PATIENCE = 3
 
 
-def listen(path: Path, hosted: Hosted) -> None:
-    """Answer for the rest of the process's life. Only the pid lock's holder may call this."""
-    server = socket.socket(socket.AF_UNIX)
-    umask = os.umask(0o177)  # for its owner alone
-    try:
-        path.unlink(missing_ok=True)
-        _reach(server.bind, path)
-    except OSError as error:
-        raise LooperError(f"can't listen on {path}: {error}; see --pid-file") from None
-    finally:
-        os.umask(umask)
-    server.listen()
+class Server:
+    """Owns the socket, for the rest of the process's life. It is for the pid lock's holder alone.
 
-    def answer() -> None:
-        while True:
+    Until `listen` it refuses callers, which tells them that the daemon is starting.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._socket = closed_in_children(socket.socket(socket.AF_UNIX))
+        umask = os.umask(0o177)  # for its owner alone
+        try:
+            path.unlink(missing_ok=True)
+            _reach(self._socket.bind, path)
+        except OSError as error:
+            raise LooperError(f"can't listen on {path}: {error}; see --pid-file") from None
+        finally:
+            os.umask(umask)
+
+    def listen(self, hosted: Hosted) -> None:
+        """Call this once the application is imported: gevent can't patch beside a thread."""
+        # Wrapped again, in case the application has replaced the class.
+        self._socket = closed_in_children(socket.socket(fileno=self._socket.detach()))
+        self._socket.settimeout(None)
+        self._socket.listen()
+        threading.Thread(
+            target=self._serve, args=[hosted], name="looper-control", daemon=True
+        ).start()
+
+    def _serve(self, hosted: Hosted) -> None:
+        while self._socket.fileno() != -1:
             try:
-                with server.accept()[0] as client:
-                    client.settimeout(_PATIENCE)
-                    request = client.recv(16)
-                    if hosted.looper is not None and request == b"pause":
-                        hosted.looper.pause()
-                    elif hosted.looper is not None and request == b"resume":
-                        hosted.looper.resume()
-                    client.sendall(hosted.report().dumps())
+                with closed_in_children(self._socket.accept()[0]) as client:
+                    _answer(client, hosted)
             except OSError:
                 time.sleep(0.05)  # the caller left, or descriptors have run out
             except Exception as error:
                 log.error("status.failed", exception=error)
 
-    threading.Thread(target=answer, name="looper-control", daemon=True).start()
+
+def _answer(client: socket.socket, hosted: Hosted) -> None:
+    client.settimeout(_PATIENCE)
+    request = client.recv(16)
+    if request == b"pause":
+        hosted.pause(True)
+    elif request == b"resume":
+        hosted.pause(False)
+    client.sendall(hosted.report().dumps())
 
 
 def ask(path: Path, request: str, patience: float = _PATIENCE) -> Report:
@@ -65,5 +81,11 @@ def ask(path: Path, request: str, patience: float = _PATIENCE) -> Report:
 def _reach(action: Callable[[str], None], path: Path) -> None:
     if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
         return action(str(path))
-    with contextlib.chdir(path.parent):
+    # Back by descriptor, as the working directory may have been deleted.
+    here = os.open(os.curdir, getattr(os, "O_PATH", os.O_RDONLY))
+    try:
+        os.chdir(path.parent)
         action(path.name)
+    finally:
+        os.fchdir(here)
+        os.close(here)

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import json
 import os
 import pickle
 import sys
 from typing import NoReturn
 
+from looper.forks import closed_in_children
 from looper.hosting.health import Hosted
 from looper.hosting.program import ORDER_VARIABLE, Program
 from looper.hosting.registry import register
@@ -25,7 +27,7 @@ class Order:
         self.program = program
         self._settings = settings
         os.set_inheritable(pipe, False)
-        self._pipe = open(pipe, "w", encoding="ascii")  # noqa: SIM115
+        self._pipe = closed_in_children(io.FileIO(pipe, "w"))
 
     def serve(self, source: object) -> NoReturn:
         """Be the daemon. `source` is its class, instance or factory, or None to import it."""
@@ -51,8 +53,8 @@ class Order:
 
     def _tell(self, outcome: str, text: str = "") -> None:
         """Only the first outcome is sent."""
-        with contextlib.suppress(OSError, ValueError), self._pipe:
-            print(json.dumps({"outcome": outcome, "text": text}), file=self._pipe)
+        with contextlib.suppress(OSError, ValueError), io.BufferedWriter(self._pipe) as pipe:
+            pipe.write(json.dumps({"outcome": outcome, "text": text}).encode() + b"\n")
 
 
 def pending_order() -> Order | None:

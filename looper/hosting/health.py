@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,24 @@ class Hosted:
         self.settings = settings
         self.looper: Looper | None = None
         self.ready = False
+        self.listeners: list[Callable[[Hosted], None]] = []  # each is called once it is loaded
         self._born = self._moved = time.monotonic()
         self._poll: float | None = None
 
     @property
     def control(self) -> Control:
         return Control() if self.looper is None else control_of(self.looper)
+
+    def loaded(self) -> None:
+        """Say that the application has been imported, so that threads may start."""
+        for listener in self.listeners:
+            listener(self)
+
+    def pause(self, paused: bool) -> None:
+        if self.looper is not None and paused:
+            self.looper.pause()
+        elif self.looper is not None:
+            self.looper.resume()
 
     def report(self) -> Report:
         control, settings = self.control, self.settings

@@ -95,6 +95,8 @@ def _formatter(as_json: bool) -> logging.Formatter:
         structlog.processors.TimeStamper("iso"),
         structlog.processors.ExceptionRenderer(lambda info: log.trace(info[1])),
     ]
+    if not as_json:
+        steps.append(_tame_event)
     return structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=steps)
 
 
@@ -107,6 +109,12 @@ def _unpack(_logger: object, _method: str, values: "EventDict") -> "EventDict":
             values["exception"] = record.exc_text
     else:
         values["logger"] = record.name
+    return values
+
+
+def _tame_event(_logger: object, _method: str, values: "EventDict") -> "EventDict":
+    """The application's messages may quote anything, and the renderer prints them as they are."""
+    values["event"] = log.indented(str(values["event"]))
     return values
 
 

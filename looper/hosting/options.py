@@ -74,7 +74,16 @@ def _environment(name: str, value: Any) -> dict[str, str]:
         # The value is not repeated: it may be a secret.
         if not re.fullmatch("[^=\0]+", key) or type(each) not in (str, int) or "\0" in str(each):
             raise ConfigError(f'{name} can\'t hold {key!r} as it is; write NAME = "text"')
-    return {key: str(each) for key, each in value.items()}
+    return {_exportable(key): _exportable(str(each)) for key, each in value.items()}
+
+
+def _exportable(text: str) -> str:
+    """Text that the locale can't spell goes into the environment as UTF-8, as the file has it."""
+    try:
+        os.fsencode(text)
+    except UnicodeError:
+        return os.fsdecode(text.encode())
+    return text
 
 
 OPTIONS = {
@@ -100,8 +109,8 @@ _CHECKS = {name: option.check for name, option in OPTIONS.items()}
 _CHECKS |= {"target": _text, "env": _environment}
 
 
-def checked(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """Check options, leave out those that are None, and make paths absolute from `base`."""
+def checked(given: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
+    """Check options, leave out those that are None, and make paths absolute."""
     result = {}
     for key, value in given.items():
         name = key.replace("-", "_")
@@ -111,7 +120,9 @@ def checked(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
             raise ConfigError(f"{name} is set twice; keep one")
         if value is not None:
             value = _CHECKS[name](key, value)
-            result[name] = base / value if isinstance(value, Path) else value
+            if isinstance(value, Path):
+                value = base / value if base else value.absolute()
+            result[name] = value
     return result
 
 

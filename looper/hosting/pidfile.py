@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from looper.errors import ConfigError, LooperError
+from looper.forks import close_descriptors_in_children, skipped_in_children
 
 assert sys.platform != "win32"
 
@@ -50,7 +51,9 @@ class PidFile:
             os.pwrite(pid, b"%d\n" % os.getpid(), 0)
             with open(self._notes, "w", opener=_open) as file:
                 json.dump(notes, file, default=str)
-        atexit.register(self._tidy, pid, os.getpid())
+        # Not file objects, whose collection would free the lock before the process had ended.
+        close_descriptors_in_children(lock, pid)
+        atexit.register(skipped_in_children(lambda: self._tidy(pid)))
         return True
 
     def holder(self) -> int | None:
@@ -92,12 +95,11 @@ class PidFile:
             with self._explained("remove"):
                 self.path.unlink(missing_ok=True)
 
-    def _tidy(self, descriptor: int, pid: int) -> None:
-        if os.getpid() == pid:
-            with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, 0)  # a daemon that gave up root may not remove it
-                self.path.unlink()
-                self.socket.unlink()
+    def _tidy(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            os.ftruncate(pid, 0)  # a daemon that gave up root may not remove it
+            self.path.unlink()
+            self.socket.unlink()
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:

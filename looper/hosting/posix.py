@@ -12,7 +12,7 @@ from looper import log
 from looper.errors import LooperError
 from looper.hosting import accounts, channel, launching, registry
 from looper.hosting.program import Program
-from looper.hosting.report import Report
+from looper.hosting.report import Report, State
 from looper.hosting.settings import Settings
 from looper.hosting.waiting import await_end
 
@@ -23,18 +23,21 @@ _SILENT_SECONDS = 5
 
 def status(settings: Settings, patience: float = 3) -> Report:
     pidfile = registry.locate(settings)
-    problem = "it does not answer"
+    state: State = "silent"
+    problems = ["it does not answer"]
     if pidfile.holder() is not None:
         try:
             return channel.ask(pidfile.socket, "status", patience)
+        except ConnectionRefusedError:
+            state, problems = "starting", []
         except PermissionError:
-            problem = "only the user who started it may ask how it is"
+            problems = ["only the user who started it may ask how it is"]
         except (OSError, ValueError):
             pass
     log_file = pidfile.notes().get("log_file")
     report = Report(settings.name, "stopped", log_file=log_file, pid_file=str(pidfile.path))
     if (pid := pidfile.holder()) is not None:
-        return dataclasses.replace(report, state="silent", pid=pid or None, problems=[problem])
+        return dataclasses.replace(report, state=state, pid=pid or None, problems=problems)
     return report if pidfile.written() is None else dataclasses.replace(report, state="dead")
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from looper.errors import ConfigError
+from looper.hosting.project import working_directory
 
 # Tells a program that it has been started as a daemon.
 ORDER_VARIABLE = "LOOPER_DAEMON_ORDER"
@@ -41,21 +42,14 @@ def this_program(call: Sequence[str] = ()) -> Program:
 
 def _first_directory() -> Path:
     """Where the command line was typed, in case the program has changed directory since."""
-    script = sys.modules["__main__"]
+    script, here = sys.modules["__main__"], working_directory()
     file = getattr(script, "__file__", "")
     if script.__spec__ is None:
         # Python made the script's path absolute by putting that directory in front.
         for word in sys.orig_argv[1:]:
             if file.endswith(os.sep + word):
                 return Path(file.removesuffix(word))
-    elif "-m" in sys.orig_argv and not sys.flags.safe_path and str(current()) not in sys.path:
+    elif "-m" in sys.orig_argv and not sys.flags.safe_path and str(here) not in sys.path:
+        # `python -m` put that directory on the path, and found the module from there.
         return Path(file).parents[script.__spec__.name.count(".")]
-    return current()
-
-
-def current() -> Path:
-    """The working directory, or the root if that has been deleted."""
-    try:
-        return Path.cwd()
-    except FileNotFoundError:
-        return Path(os.sep)
+    return here

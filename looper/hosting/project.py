@@ -12,8 +12,6 @@ from typing import Any
 
 from looper.errors import ConfigError
 
-_VERSION = re.compile(r"(^|[-_.@]|(?<=^release))([vr]?\d[\w.-]*|[0-9a-f]{7,40})$")
-
 
 @dataclass(frozen=True)
 class Project:
@@ -42,8 +40,6 @@ class Project:
         for release in (self.root, *self.root.parents):
             if release.parent.name == "releases":
                 return release.parent.parent / self.root.relative_to(release)
-        if self.name and _VERSION.search(self.root.name):
-            return self.root.parent / _VERSION.sub("", self.root.name)
         if os.path.realpath(self.root.parent / "current") == str(self.root):
             return self.root.parent
         return self.root
@@ -76,6 +72,14 @@ def _read(root: Path) -> Project:
         raise ConfigError(f"{file}: [tool.looper] has no {key!r}; {suggest(key, ['daemons'])}")
     name = table("project").get("name") or table("tool", "poetry").get("name")
     return Project(root, name and str(name), table("tool", "looper", "daemons"))
+
+
+def working_directory() -> Path:
+    """Its absolute path. One that has been deleted has none, and is still of use as `.`."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return Path()
 
 
 def suggest(word: str, choices: Collection[str]) -> str:

@@ -5,10 +5,12 @@ import os
 import sys
 from pathlib import Path
 
+from looper.errors import LooperError
 from looper.hosting import channel
 from looper.hosting.health import Hosted
 from looper.hosting.options import OPTIONS
 from looper.hosting.pidfile import PidFile
+from looper.hosting.project import slug
 from looper.hosting.settings import Settings
 
 assert sys.platform != "win32"
@@ -26,7 +28,7 @@ def register(hosted: Hosted) -> bool:
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(pidfile.path)
-    channel.listen(pidfile.socket, hosted)
+    hosted.listeners.append(channel.Server(pidfile.socket).listen)
     return True
 
 
@@ -38,6 +40,19 @@ def locate(settings: Settings) -> PidFile:
         if earlier.holder() is not None:
             return earlier
     return own
+
+
+def namesakes(settings: Settings) -> list[Path]:
+    """The pid files of daemons of this name that run in other copies of the project."""
+    own = settings.state_directory
+    label = own.name.rpartition("-")[0]
+    found = []
+    for directory in sorted(own.parent.glob(f"{label}-????????")):
+        path = directory / f"{slug(settings.name)}.pid"
+        with contextlib.suppress(LooperError):  # another user's
+            if directory != own and PidFile(path).holder() is not None:
+                found.append(path)
+    return found
 
 
 def _signpost(settings: Settings) -> Path | None:

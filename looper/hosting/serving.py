@@ -16,6 +16,7 @@ from looper.hosting.health import Hosted
 from looper.hosting.settings import Settings
 from looper.hosting.systemd import Notifier
 from looper.loop import Looper, run_all
+from looper.signals import borrowed
 
 # A loop whose first call raises ConfigError ends at once, and should fail its start.
 _FIRST_CALL_SECONDS = 0.2
@@ -40,34 +41,53 @@ def serve(
     The first target's settings stand for the process. `on_ready` is called, from another thread,
     once every loop runs. `on_failure` is given a mistake's one line, or a crash's traceback.
     """
-    settings = hosted[0].settings
+    pid = os.getpid()
     try:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_exit_on_term())
-            descriptors = prepare(settings)
-            for each in hosted:
-                each.looper = targets.load(each.settings)
-            logs.configure(settings)
-            if settings.health_port:
-                from looper.hosting.web import listening
-
-                stack.enter_context(listening(hosted))
-            stack.enter_context(_watching(hosted, descriptors, on_ready))
-            work([each.looper for each in hosted if each.looper is not None])
-    except KeyboardInterrupt:
-        return 130
-    except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit) and not error.code:
-            return 0
-        text = explain(error)
-        if settings.log_format == "json" or settings.log_file:
-            logs.configure(settings)
-            log.error("process.failed", exception=text)
-        else:
-            print(text, file=sys.stderr)
-        on_failure(text)
-        return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        _host(hosted, work, on_ready)
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise  # a forked child ends in its own way
+        return _failed(hosted[0].settings, error, on_failure)
     return 0
+
+
+def _host(
+    hosted: Sequence[Hosted], work: Callable[[list[Looper]], None], on_ready: Callable[[], None]
+) -> None:
+    settings = hosted[0].settings
+    with contextlib.ExitStack() as stack:
+        # For the time outside any loop. A container's first process ignores TERM by default.
+        stack.enter_context(borrowed([signal.SIGTERM], lambda *_: sys.exit(0)))
+        descriptors = prepare(settings)
+        for each in hosted:
+            each.looper = targets.load(each.settings)
+        logs.configure(settings)
+        stack.enter_context(_ignoring_reloads())
+        for each in hosted:
+            each.loaded()
+        if settings.health_port:
+            from looper.hosting.web import listening
+
+            stack.enter_context(listening(hosted))
+        stack.enter_context(_watching(hosted, descriptors, on_ready))
+        work([each.looper for each in hosted if each.looper is not None])
+
+
+def _failed(settings: Settings, error: BaseException, on_failure: Callable[[str], None]) -> int:
+    """Report what ended the run, and return the exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    if isinstance(error, SystemExit) and not error.code:
+        return 0
+    text = explain(error)
+    if settings.log_format == "json" or settings.log_file:
+        logs.configure(settings)
+        # Error trackers want the exception itself, which serves unless there is more to say.
+        log.error("process.failed", exception=error if text == log.trace(error) else text)
+    else:
+        print(text, file=sys.stderr)
+    on_failure(text)
+    return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
 
 
 def prepare(settings: Settings) -> list[streams.Descriptor]:
@@ -90,20 +110,20 @@ def prepare(settings: Settings) -> list[streams.Descriptor]:
 def explain(error: BaseException) -> str:
     """One line for a mistake in the set-up, and the traceback for anything else."""
     if isinstance(error, LooperError):
-        return f"Error: {log.clean(str(error))}"
+        return f"Error: {log.indented(str(error))}"
     if isinstance(error, ImportError) and not os.access(os.__file__, os.R_OK):
         return f"{log.trace(error)}\nThis user can't read {sys.base_prefix}; use another Python."
     return log.trace(error)
 
 
-@contextlib.contextmanager
-def _exit_on_term() -> Iterator[None]:
-    """For the time outside any loop. A container's first process ignores TERM by default."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield
+def _ignoring_reloads() -> contextlib.AbstractContextManager[None]:
+    """With no terminal to hang up, HUP is logrotate's or a reload's, and must not stop the loop."""
+    if sys.platform != "win32":
+        try:
+            os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
+        except OSError:
+            return borrowed([signal.SIGHUP], signal.SIG_IGN)
+    return contextlib.nullcontext()
 
 
 def _watching(

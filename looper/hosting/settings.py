@@ -10,7 +10,7 @@ from typing import Any
 
 from looper.errors import ConfigError
 from looper.hosting.options import checked
-from looper.hosting.project import Project, find_project, slug, suggest
+from looper.hosting.project import Project, find_project, slug, suggest, working_directory
 
 _TARGET = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
 _FORMS = "module:Class or file.py:Class"
@@ -27,7 +27,7 @@ class Settings:
     named: bool = False  # it is in [tool.looper.daemons]
     given: Mapping[str, Any] = field(default_factory=dict)  # the options that the caller passed
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    directory: Path = field(default_factory=Path.cwd)
+    directory: Path = field(default_factory=working_directory)
     pid_file: Path | None = None
     log_file: Path | None = None
     stdout_file: Path | None = None
@@ -51,7 +51,7 @@ class Settings:
         return self.log_file or self.state_directory / f"{slug(self.name)}.log"
 
     def with_options(self, options: Mapping[str, Any]) -> "Settings":
-        given = checked(options, Path.cwd())
+        given = checked(options)
         return dataclasses.replace(self, **given, given={**self.given, **given})
 
 
@@ -106,7 +106,7 @@ def all_settings(**options: Any) -> list[Settings]:
 
 
 def _directory(options: Mapping[str, Any]) -> Path:
-    directory: Path = checked(options, Path.cwd()).get("directory", Path.cwd())
+    directory: Path = checked(options).get("directory") or working_directory()
     if not directory.is_dir():
         raise ConfigError(f"there is no directory {directory}")
     return directory

@@ -9,10 +9,14 @@ import sys
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from looper.errors import ConfigError
+from looper.forks import in_each_child
 from looper.hosting.settings import Settings
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class Descriptor(io.RawIOBase):
@@ -20,6 +24,8 @@ class Descriptor(io.RawIOBase):
 
     def __init__(self, number: int, path: Path | None) -> None:
         self._number, self._path = number, path
+        self.name = "<stdout>" if number == 1 else "<stderr>"
+        self.mode = "wb"
         if path:
             try:
                 self._open(path)
@@ -43,14 +49,14 @@ class Descriptor(io.RawIOBase):
                 if not (path.exists() and os.path.samestat(path.stat(), os.fstat(self._number))):
                     self._open(path)
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         self.follow()
-        left = bytes(data)
+        whole = left = bytes(data)
         # On a full disk or a closed pipe, a print() that raised would fail its row.
         with contextlib.suppress(OSError):
             while left:
                 left = left[os.write(self._number, left) :]
-        return len(data)
+        return len(whole)
 
     def fileno(self) -> int:
         return self._number
@@ -65,11 +71,14 @@ class Descriptor(io.RawIOBase):
 class Lines(io.TextIOWrapper):
     """Writes whole lines at once, so that threads don't mix theirs. As JSON, if asked."""
 
+    mode = "w"
+
     def __init__(self, descriptor: Descriptor, name: str, as_json: bool) -> None:
-        super().__init__(descriptor, encoding="utf-8", errors="backslashreplace")  # type: ignore[arg-type]
+        super().__init__(descriptor, encoding="utf-8", errors="backslashreplace")
         self.descriptor, self._event, self._as_json = descriptor, name, as_json
         self._unfinished: dict[int, str] = {}
         atexit.register(self._finish)
+        in_each_child(self._unfinished.clear)  # or both processes would write them
 
     def write(self, text: str) -> int:
         thread = threading.get_ident()

@@ -15,6 +15,7 @@ from typing import Any, Protocol, cast
 
 from looper import log
 from looper.errors import ConfigError, LooperError
+from looper.forks import closed_in_children
 from looper.hosting.health import Hosted
 from looper.hosting.options import OPTIONS, flag
 from looper.hosting.program import ORDER_VARIABLE, Program
@@ -57,11 +58,11 @@ def run(*targets: Settings) -> int:
         _register(each)
     if hosted[0].settings.log_file is None:
         return serve(hosted)
-    with open(os.dup(2), "w") as console:
+    with closed_in_children(open(os.dup(2), "wb", buffering=0)) as console:
 
         def repeat(text: str) -> None:
             if not os.path.sameopenfile(2, console.fileno()):
-                print(text, file=console)
+                console.write(f"{text}\n".encode())
 
         return serve(hosted, on_failure=repeat)
 
@@ -80,6 +81,12 @@ def start(
     say(f"{settings.name}: {'started' if started else 'already running'} (pid {report.pid}{where})")
     if started and report.last_error:
         say(f"{settings.name}: is running, and has logged an error: {report.last_error}")
+    if started and sys.platform != "win32":
+        from looper.hosting.registry import namesakes
+
+        # It may be an earlier release, in a layout that does not show it.
+        for path in namesakes(settings):
+            say(f"{settings.name}: also runs in another copy of this project (pid file {path})")
 
 
 def serve_if_started(source: object = None, call: Sequence[str] = ()) -> None:

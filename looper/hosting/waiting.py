@@ -50,7 +50,8 @@ def await_end(
 def _in_hand(report: Report) -> str:
     if keys := report.details.get("running"):
         more = f" and {len(keys) - 10} more" if len(keys) > 10 else ""
-        return log.clean(f"{'rows' if len(keys) > 1 else 'row'} {', '.join(keys[:10])}{more}")
+        shown = log.clean(", ".join(keys[:10])).replace("\n", "\\n")
+        return f"{'rows' if len(keys) > 1 else 'row'} {shown}{more}"
     if threads := report.details.get("threads"):
         return f"the application's threads ({', '.join(threads)})"
     if report.details.get("outage_seconds"):

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from looper.errors import ConfigError
+from looper.forks import closed_in_children, skipped_in_children
 from looper.hosting.health import Hosted
 
 _TEXT = "text/plain; charset=utf-8"
@@ -77,11 +78,11 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def listening(hosted: Sequence[Hosted]) -> Iterator[None]:
-    with Server(hosted) as server:
+    with Server(hosted) as server, contextlib.ExitStack() as stack:
+        # A child that outlived this process would keep the next one from the port.
+        closed_in_children(server.socket)
         threading.Thread(
             target=server.serve_forever, args=(0.05,), name="looper-http", daemon=True
         ).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
+        stack.callback(skipped_in_children(server.shutdown))
+        yield

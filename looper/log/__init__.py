@@ -9,9 +9,9 @@ import sys
 
 from looper.log import records
 from looper.log.stand_in import exc_info
-from looper.log.text import clean, summary, trace
+from looper.log.text import clean, indented, summary, trace
 
-__all__ = ["clean", "debug", "error", "info", "summary", "trace", "warning"]
+__all__ = ["clean", "debug", "error", "indented", "info", "summary", "trace", "warning"]
 
 
 def debug(event: str, **fields: object) -> None:

@@ -19,6 +19,11 @@ def clean(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def indented(text: str) -> str:
+    """Clean text of several lines, none of which can then pass for the start of a log entry."""
+    return re.sub(r"\n(?=\S)", "\n  ", clean(text))
+
+
 def summary(error: BaseException) -> str:
     """Return an exception's type and message, as one line."""
     name, text = clean(type(error).__name__), message(error)

@@ -185,7 +185,7 @@ def test_restart_finds_the_old_daemon_from_a_new_release(project, old, new, name
         release = project.at(folder).write("app.py", TICKER, f"VERSION = {folder!r}")
         if named:
             release.write("pyproject.toml", "[project]\nname = 'shop'")
-        if old == "blue":
+        if "/" not in folder:
             (project.path / "current").unlink(missing_ok=True)
             (project.path / "current").symlink_to(folder)
         release("restart", T, env=events)
@@ -194,7 +194,12 @@ def test_restart_finds_the_old_daemon_from_a_new_release(project, old, new, name
 
 @pytest.mark.parametrize(
     ("first", "second", "names"),
-    [("app1", "app2", None), ("v1", "v2", ("a", "b")), ("shop", "shop-staging", ("shop", "shop"))],
+    [
+        ("app1", "app2", None),
+        ("v1", "v2", ("a", "b")),
+        ("shop", "shop-staging", ("shop", "shop")),
+        ("shop-2027-prod", "shop-2027-staging", ("shop", "shop")),
+    ],
 )
 def test_two_projects_with_one_class_name_do_not_collide(project, first, second, names):
     one, other = (project.at(folder).write("app.py", TICKER) for folder in (first, second))
@@ -203,6 +208,17 @@ def test_two_projects_with_one_class_name_do_not_collide(project, first, second,
     one("start", T)
     assert "not running" in other("restart", T)
     assert one.status()["pid"] not in (None, other.status()["pid"])
+
+
+def test_start_tells_of_the_same_daemon_in_another_copy_of_the_project(project):
+    old, new = (project.at(folder).write("app.py", TICKER) for folder in ("shop-1.4", "shop-1.5"))
+    for each in (old, new):
+        each.write("pyproject.toml", "[project]\nname = 'shop'")
+    assert "another copy" not in old("start", T)
+    pid_file = old.status()["pid_file"]
+    assert f"another copy of this project (pid file {pid_file})" in new("restart", T)
+    assert "stopped" in new("stop", T, "--pid-file", pid_file)
+    old("status", T, status=3)
 
 
 def test_pid_file_log_file_umask_and_directory(project):

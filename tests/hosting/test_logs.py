@@ -1,8 +1,10 @@
+import fcntl
 import json
 import os
 import shutil
 import signal
 import subprocess
+import termios
 
 import pytest
 
@@ -95,6 +97,32 @@ def test_the_log_follows_logrotate(project, how):
     project("stop", T)
     assert "loop.stopped" in project.read("t.log")
     assert "loop.started" in old == project.read("t.log.1")
+
+
+def test_the_hup_of_a_postrotate_script_does_not_stop_a_daemon(project):
+    code = """
+    import signal
+    def tick(self):
+        signal.raise_signal(signal.SIGHUP)
+        note(f"running {self.running}")
+    Ticker.tick = tick
+    """
+    project.write("app.py", TICKER, code)("start", T)
+    assert "running False" not in project.says("events", "running")
+
+
+def test_a_run_stops_when_its_terminal_hangs_up(project, launch):
+    master, terminal = os.openpty()
+    name = os.ttyname(terminal)
+    with open(master), open(terminal):
+        run = launch("run", T, start_new_session=True, preexec_fn=lambda: take_terminal(name))
+        run.says("tick")
+    assert "loop.stopped" in run.ends()
+
+
+def take_terminal(name):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    fcntl.ioctl(os.open(name, os.O_RDWR), termios.TIOCSCTTY, 0)
 
 
 @pytest.mark.only("sqlite")

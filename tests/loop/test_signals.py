@@ -100,3 +100,37 @@ def test_a_signal_that_does_not_interrupt_the_main_threads_wait_is_still_heard(s
     threading.Timer(1, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
     """
     assert "returned" in spawn(elsewhere.rstrip(" ") + SLEEPER, *args).ends(timeout=15)
+
+
+DRAIN = """
+    import os, signal, sys, time
+    from looper import Worker
+
+    if sys.argv[2] == "own":
+        signal.signal(signal.SIGTERM, lambda *_: print("the program's handler"))
+
+    def deliver(row):
+        os.kill(os.getpid(), signal.SIGTERM)
+        while worker.running:
+            time.sleep(0.01)
+        print("finished")
+
+    worker = Worker(sys.argv[1], "mailings", deliver=deliver)
+    worker.drain()
+    print("went on")
+"""
+
+
+@pytest.mark.only("sqlite")
+def test_term_in_a_drain_reaches_the_programs_handler_once_the_row_is_done(spawn, db):
+    db.add()
+    output = spawn(DRAIN, db.url, "own").ends()
+    assert output.index("finished") < output.index("program's handler") < output.index("went on")
+    assert db.delivered() == [1]
+
+
+@pytest.mark.only("sqlite")
+def test_term_in_a_drain_ends_a_program_that_has_no_handler(spawn, db):
+    db.add()
+    assert "went on" not in spawn(DRAIN, db.url, "none").ends(-signal.SIGTERM)
+    assert db.delivered() == [1]

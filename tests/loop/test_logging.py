@@ -2,11 +2,12 @@
 
 import os
 import re
+import traceback
 
 import pytest
 from sqlalchemy import text
 
-from looper import Outbox, Worker, current_claim
+from looper import Looper, Outbox, Worker, current_claim
 from tests.support import mailings
 
 FAILS = """
@@ -63,3 +64,29 @@ def test_a_database_error_is_reported_without_the_values_in_it(db, logs):
     Worker(db.engine, mailings, deliver=deliver).drain()
     stored = Outbox(mailings).failed(db.engine)[0].error
     assert "IntegrityError" in stored and "private" not in stored + "".join(logs())
+
+
+def test_a_handler_gets_the_exception_with_its_cause_and_lines(caplog):
+    def work():
+        looper.stop()
+        try:
+            {}["missing"]
+        except KeyError as error:
+            raise TimeoutError("too slow") from error
+
+    looper = Looper()
+    looper.loopme(work)
+    [record] = [record for record in caplog.records if record.levelname == "ERROR"]
+    kind, error, stack = record.exc_info
+    assert kind is TimeoutError and isinstance(error, TimeoutError) and str(error) == "too slow"
+    assert isinstance(error.__cause__, KeyError)
+    assert traceback.extract_tb(stack)[-1].line.startswith("raise TimeoutError")
+    assert not any(frame.f_locals for frame, _ in traceback.walk_tb(stack))
+
+
+@pytest.mark.parametrize("name", ["none", "stdlib"])
+def test_a_line_break_in_an_error_cannot_forge_a_log_line(spawn, name):
+    script = SET_UPS[name][0] + FAILS.replace("cannot reach", "\\nFORGED\\rFORGED")
+    lines = spawn(script).ends().splitlines()
+    assert any("FORGED" in line for line in lines)
+    assert not any(line.startswith("FORGED") for line in lines)
