@@ -81,8 +81,15 @@ class Scheduler(Looper):
 
 
 def _timings(cls: type) -> dict[str, Timing]:
-    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-    return {name: timing for name, value in members.items() if (timing := timing_of(value))}
+    """A method that overrides a job keeps the job's schedule, unless it has one of its own."""
+    timings: dict[str, Timing] = {}
+    for base in reversed(cls.__mro__):
+        for name, member in vars(base).items():
+            if timing := timing_of(member):
+                timings[name] = timing
+            elif name in timings and not callable(member):
+                del timings[name]
+    return timings
 
 
 def _option(scheduler: Scheduler, name: str) -> Any:

@@ -63,7 +63,7 @@ class TaskWorker(Worker):
     lease: Duration = 30
     _prune_at = -math.inf
     _recount_at = -math.inf
-    _running_names: frozenset[str] = frozenset()
+    _own_names: frozenset[str] = frozenset()
     _unknown: Mapping[str, int] = MappingProxyType({})
 
     def __init__(
@@ -112,7 +112,7 @@ class TaskWorker(Worker):
         return _Tasks(self._known(), self.lease)
 
     @property
-    def deliver(self) -> Callable[[Any], Any]:
+    def deliver(self) -> Callable[[Any], object]:
         functions = {name: task.function for name, task in self._known().items()}
 
         def call(row: Any) -> Any:
@@ -120,7 +120,7 @@ class TaskWorker(Worker):
             args, kwargs = arguments.unpack(packed)
             return functions[name](*args, **kwargs)
 
-        async def call_async(row: Any) -> Any:
+        async def call_async(row: Any) -> object:
             return await call(row)
 
         # Among plain functions, a coroutine keeps a thread waiting while the event loop runs it.
@@ -136,8 +136,8 @@ class TaskWorker(Worker):
     def _prepare(self, link: Link) -> None:
         creation.prepare(link)
         self._prune_at = self._recount_at = -math.inf
-        self._running_names, self._unknown = frozenset(self._known()), {}
-        if not self._running_names:
+        self._own_names, self._unknown = frozenset(self._known()), {}
+        if not self._own_names:
             log.warning("tasks.none", fix="import the modules that define your @task functions")
 
     def _describe(self, details: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class TaskWorker(Worker):
         self._recount_at = started + _RECOUNT_SECONDS
         try:
             unknown = ledger.run(
-                lambda tx: store.count_unknown(tx.connection, self._running_names), wait=0
+                lambda tx: store.count_unknown(tx.connection, self._own_names), wait=0
             )
         except (Busy, DBAPIError):
             return  # the claim that follows reports an outage
@@ -168,7 +168,7 @@ class TaskWorker(Worker):
         if name in registered:
             return "unless another worker runs it, add it to this worker's tasks"
         function = name.rpartition(".")[2]
-        for known in sorted(self._running_names):
+        for known in sorted(self._own_names):
             if known.rpartition(".")[2] == function:
                 return f"if it is this worker's {known}, write @task(name={name!r}) on that"
         return "unless another worker runs it, import its module before this worker starts"

@@ -14,7 +14,7 @@ import start
 import datetime, decimal, threading, time
 from django.db import connection, connections, transaction
 from django.db.models import Exists, OuterRef, Q
-from django.db.models.functions import Now, TruncDate
+from django.db.models.functions import Now
 from django.utils import timezone
 from lab.models import *
 from looper import *

@@ -217,6 +217,27 @@ def test_a_schedule_is_not_lost_in_a_mixin_between_decorators_or_to_a_namesake()
             def job(self): ...  # noqa: F811
 
 
+def test_an_override_keeps_its_jobs_schedule_and_none_removes_it():
+    overridden = threading.Event()
+
+    class Base(Scheduler):
+        @every(0.02)
+        def kept(self): ...
+
+        @every(0.02)
+        def removed(self): ...
+
+    class Jobs(Base):
+        removed = None
+
+        def kept(self):
+            overridden.set()
+
+    with Jobs().background() as scheduler:
+        assert overridden.wait(20)
+        assert list(jobs(scheduler)) == ["kept"]
+
+
 def test_a_job_runs_through_its_other_decorators():
     calls = set()
 

@@ -88,7 +88,7 @@ def test_a_second_task_under_a_decorator_without_wraps_is_refused(url, decorate)
     assert calls == [("invoice", 7)]
 
 
-def test_a_wrapped_task_is_not_taken_for_another_processs(url, spawn, tmp_path):
+def test_a_wrapped_task_is_not_taken_for_one_in_another_process(url, spawn, tmp_path):
     (tmp_path / "tools.py").write_text(
         "def logged(function):\n"
         "    def wrapper(*args, **kwargs): return function(*args, **kwargs)\n"

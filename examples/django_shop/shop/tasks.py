@@ -14,4 +14,4 @@ def welcome(address):
 @transaction.atomic
 def sign_up(address):
     Mailing.objects.create(recipient=address, subject="This week's offers")
-    transaction.on_commit(lambda: offload(database(), welcome, args=[address]))
+    offload(database(), welcome, args=[address])

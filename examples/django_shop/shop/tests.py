@@ -15,7 +15,6 @@ class MailerTest(TestCase):
         self.assertEqual(mail.outbox[0].to, ["ann@example.com"])
 
     def test_signing_up_offloads_a_welcome(self):
-        with self.captureOnCommitCallbacks(execute=True):
-            sign_up("bob@example.com")
+        sign_up("bob@example.com")
         self.assertEqual(drain(Tasks()).delivered, 1)
         self.assertEqual(mail.outbox[0].subject, "Welcome")

@@ -1,5 +1,3 @@
-from shop.tasks import welcome
-
 from looper import TaskWorker
 from looper.django import DaemonCommand, database
 
@@ -7,4 +5,3 @@ from looper.django import DaemonCommand, database
 class Command(DaemonCommand, TaskWorker):
     help = "Run offloaded tasks."
     db = database()
-    tasks = (welcome,)
