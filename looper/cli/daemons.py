@@ -154,6 +154,10 @@ def show(report: Report) -> None:
                 ("job", f"{j['name']}: last {_when(j['last_run'])}, next {_when(j['next_run'])}")
                 for j in details.get("jobs", ())
             ),
+            *(
+                ("unknown", f"{count} due task(s) named {name}")
+                for name, count in details.get("unknown_tasks", {}).items()
+            ),
             ("directory", report.directory),
             ("log", report.log_file),
             ("pid file", report.pid_file),

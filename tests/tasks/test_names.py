@@ -234,3 +234,14 @@ def test_due_tasks_that_a_worker_does_not_know_are_counted_and_logged_by_name(
     renamed, absent = logs("tasks.unknown")
     assert "count=2" in renamed and "@task(name='jobs.add')" in renamed
     assert "mail.send" in absent and "import its module" in absent
+
+
+def test_the_status_command_lists_unknown_tasks(python, spawn, url):
+    @task(name="mail.send")
+    def send(): ...
+
+    offload(url, send)
+    worker = spawn([sys.executable, "-m", "looper", "run", "shop.jobs:Tasks"], env={"DB": url})
+    worker.says("tasks.unknown")
+    status = ("-m", "looper", "status", "shop.jobs:Tasks")
+    eventually(lambda: "1 due task(s) named mail.send" in python(*status))
