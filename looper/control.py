@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 # that goes to another thread, or comes just as the wait begins.
 LONGEST_BLOCK = 0.05 if sys.platform == "win32" else 0.25
 
+# What a looper tells a host about itself, as JSON. "problems" lists any ill health.
+Details = dict[str, Any]
+
 
 class Control:
     """Requests set a flag and put to a `SimpleQueue`: all that is safe in a signal handler."""
@@ -38,7 +41,7 @@ class Control:
         self.last_poll: float | None = None
         self.last_error: str | None = None
         self.overdue_at: float | None = None  # monotonic; when a sleep in hand should have ended
-        self.details: Callable[[], dict[str, Any]] = dict  # JSON; "problems" lists ill health
+        self.details: Callable[[], Details] = dict
 
     def __reduce__(self) -> tuple[type["Control"], tuple[()]]:
         return Control, ()  # a copied or pickled looper starts with fresh state

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Final, Self
+from typing import Final, Self
 
 from looper import log, options
 from looper.background import Background, run_together
@@ -121,22 +121,22 @@ class Looper:
         """
         return Background(self)
 
-    def on_start(self) -> Any:
+    def on_start(self) -> object:
         """Called before the first `work()`. An exception here ends the run."""
 
-    def on_stopping(self) -> Any:
+    def on_stopping(self) -> object:
         """Called from another thread on the request to stop, while `work` may still block."""
 
-    def on_stop(self) -> Any:
+    def on_stop(self) -> object:
         """Called after the last `work()`, however the loop ended."""
 
-    def on_pause(self) -> Any:
+    def on_pause(self) -> object:
         """Called when the loop pauses."""
 
-    def on_resume(self) -> Any:
+    def on_resume(self) -> object:
         """Called when the loop goes on after a pause."""
 
-    def on_error(self, error: Exception) -> Any:
+    def on_error(self, error: Exception) -> object:
         """Called with each exception from `work`, after it is logged."""
 
 
@@ -164,7 +164,10 @@ def check_callable(name: str, function: object) -> None:
 
 
 def call_hook(
-    looper: Looper, name: str, *args: object, around: Callable[[], Any] = contextlib.nullcontext
+    looper: Looper,
+    name: str,
+    *args: object,
+    around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> None:
     """Call a hook whose failure should be logged, and change nothing else."""
     try:

@@ -3,11 +3,11 @@
 import click
 
 from looper.cli import daemons, drain, scaffold, service, table
-from looper.cli.common import Group
+from looper.cli.common import HELP, Group
 from looper.hosting import verbs
 
 
-@click.group(cls=Group)
+@click.group(cls=Group, context_settings=HELP)
 @click.version_option(package_name="looper-worker")
 def cli() -> None:
     """Run, control and inspect loopers.

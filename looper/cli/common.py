@@ -4,18 +4,28 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
 from looper import log
 from looper.errors import LooperError
-from looper.hosting.options import OPTIONS, flag
-from looper.hosting.program import Program, this_program
-from looper.hosting.project import find_project
-from looper.hosting.settings import Settings, all_settings, settings_for, settings_of, target_of
+from looper.hosting.config.options import OPTIONS, flag
+from looper.hosting.config.program import Program, this_program
+from looper.hosting.config.project import find_project
+from looper.hosting.config.settings import (
+    Settings,
+    all_settings,
+    settings_for,
+    settings_of,
+    target_of,
+)
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+
+_OPTIONS_KEY = "looper.options"
+
+HELP = {"help_option_names": ["-h", "--help"]}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -37,11 +47,7 @@ class Script:
 class Group(click.Group):
     """Turns a mistake into one line."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options["context_settings"] = {"help_option_names": ["-h", "--help"]}
-        super().__init__(*args, **options)
-
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -61,12 +67,22 @@ def complaint(error: LooperError | OSError) -> click.ClickException:
 
 
 def with_options(*names: str) -> Callable[[F], F]:
-    """Add these hosting options to a command, or all of them."""
+    """Add these hosting options to a command, or all of them. `chosen` applies their values."""
+
+    def keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            context.meta.setdefault(_OPTIONS_KEY, {})[option.name] = value
 
     def decorate(command: F) -> F:
         for name in reversed(names or OPTIONS):
             option = OPTIONS[name]
-            command = click.option(flag(name), metavar=option.metavar, help=option.help)(command)
+            command = click.option(
+                flag(name),
+                metavar=option.metavar,
+                help=option.help,
+                expose_value=False,
+                callback=keep,
+            )(command)
         return command
 
     return decorate
@@ -88,12 +104,13 @@ def daemon_program() -> Program:
     return this_program()
 
 
-def chosen(targets: Sequence[str], every: bool = False, **options: Any) -> list[Settings]:
-    """The settings of the targets on the command line."""
+def chosen(targets: Sequence[str], every: bool = False) -> list[Settings]:
+    """The settings of the targets on the command line, with the options given there."""
+    options: dict[str, str] = click.get_current_context().meta.get(_OPTIONS_KEY, {})
     if own := script():
         if targets or every:
             raise click.UsageError("this script is the target; name no other")
-        return [settings_of(own.source, **options)]
+        return [settings_of(own.source, options)]
     if every and targets:
         raise click.UsageError("give either targets or --all")
     if not (every or targets):
@@ -102,21 +119,21 @@ def chosen(targets: Sequence[str], every: bool = False, **options: Any) -> list[
             "give a TARGET: module:Class, file.py:Class, or a name in [tool.looper.daemons]"
             + (f" ({names})" if names else "")
         )
-    found = all_settings(**options) if every else [settings_for(t, **options) for t in targets]
+    found = all_settings(options) if every else [settings_for(t, options) for t in targets]
     if len(found) > 1 and options.get("pid_file"):
         raise click.UsageError("--pid-file is for one target; set each one's in pyproject.toml")
     return found
 
 
-def the_one(target: str | None, **options: Any) -> Settings:
-    return chosen([target] if target else [], **options)[0]
+def the_one(target: str | None) -> Settings:
+    return chosen([target] if target else [])[0]
 
 
 def say(text: str) -> None:
     click.echo(log.clean(text))
 
 
-def say_json(value: Any) -> None:
+def say_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=plain))
 
 
@@ -143,7 +160,7 @@ def span(seconds: float) -> str:
     return f"{whole}s"
 
 
-def plain(value: Any) -> str:
+def plain(value: object) -> str:
     if isinstance(value, bytes):
         return value.hex()
     return str(value.isoformat() if hasattr(value, "isoformat") else value)

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 import click
 
@@ -21,8 +21,8 @@ from looper.cli.common import (
 )
 from looper.errors import LooperError
 from looper.hosting import verbs
-from looper.hosting.report import Report
-from looper.hosting.settings import Settings
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.report import Report
 from looper.options import number
 
 
@@ -33,17 +33,19 @@ def _seconds(text: str) -> float:
         raise click.BadParameter(str(error)) from None
 
 
-_SECONDS: dict[str, Any] = {"type": _seconds, "metavar": "SECONDS"}
 _UNKNOWN = 4  # the LSB's code
 
 _locating = with_options("directory", "pid_file")
-_timeout = click.option("--timeout", **_SECONDS, help="Wait no longer for the work in hand.")
+_timeout = click.option(
+    "--timeout", type=_seconds, metavar="SECONDS", help="Wait no longer for the work in hand."
+)
 _force = click.option(
     "--force", is_flag=True, help=f"Kill it after the timeout ({verbs.FORCE_SECONDS})."
 )
 _start_timeout = click.option(
     "--start-timeout",
-    **_SECONDS,
+    type=_seconds,
+    metavar="SECONDS",
     default=verbs.START_SECONDS,
     help=f"Wait no longer for the loop to run ({verbs.START_SECONDS}).",
 )
@@ -52,18 +54,19 @@ _start_timeout = click.option(
 @click.command()
 @with_targets
 @with_options()
-def run(**options: Any) -> None:
+def run(targets: Sequence[str], every: bool) -> None:
     """Run in the foreground. Several targets share one process."""
-    sys.exit(verbs.run(*chosen(**options)))
+    sys.exit(verbs.run(*chosen(targets, every)))
 
 
 @click.command()
 @with_targets
 @with_options()
 @_start_timeout
-def start(start_timeout: float, **options: Any) -> None:
+def start(targets: Sequence[str], every: bool, start_timeout: float) -> None:
     """Start a daemon, and wait until its loop runs."""
-    _each(chosen(**options), verbs.start, program=daemon_program(), timeout=start_timeout)
+    start = partial(verbs.start, program=daemon_program(), timeout=start_timeout, say=say)
+    _each(chosen(targets, every), start)
 
 
 @click.command()
@@ -71,9 +74,9 @@ def start(start_timeout: float, **options: Any) -> None:
 @_locating
 @_timeout
 @_force
-def stop(timeout: float | None, force: bool, **options: Any) -> None:
+def stop(targets: Sequence[str], every: bool, timeout: float | None, force: bool) -> None:
     """Stop a daemon, and wait for the work in hand."""
-    _each(chosen(**options), verbs.stop, timeout=timeout, force=force)
+    _each(chosen(targets, every), partial(verbs.stop, timeout=timeout, force=force, say=say))
 
 
 @click.command()
@@ -82,32 +85,35 @@ def stop(timeout: float | None, force: bool, **options: Any) -> None:
 @_timeout
 @_force
 @_start_timeout
-def restart(timeout: float | None, force: bool, start_timeout: float, **options: Any) -> None:
+def restart(
+    targets: Sequence[str], every: bool, timeout: float | None, force: bool, start_timeout: float
+) -> None:
     """Stop a daemon, then start it with the new code."""
-    _each(
-        chosen(**options),
+    restart = partial(
         verbs.restart,
         program=daemon_program(),
         timeout=timeout,
         force=force,
         start_timeout=start_timeout,
+        say=say,
     )
+    _each(chosen(targets, every), restart)
 
 
 @click.command()
 @with_targets
 @_locating
-def pause(**options: Any) -> None:
+def pause(targets: Sequence[str], every: bool) -> None:
     """Start no more work until `resume`."""
-    _each(chosen(**options), verbs.pause)
+    _each(chosen(targets, every), partial(verbs.pause, say=say))
 
 
 @click.command()
 @with_targets
 @_locating
-def resume(**options: Any) -> None:
+def resume(targets: Sequence[str], every: bool) -> None:
     """Go on after `pause`."""
-    _each(chosen(**options), verbs.resume)
+    _each(chosen(targets, every), partial(verbs.resume, say=say))
 
 
 @click.command()
@@ -115,19 +121,19 @@ def resume(**options: Any) -> None:
 @_locating
 @json_option
 @click.option("--check", is_flag=True, help="Exit with 1 if it is running but unhealthy.")
-def status(as_json: bool, check: bool, **options: Any) -> None:
+def status(targets: Sequence[str], every: bool, as_json: bool, check: bool) -> None:
     """Show how a daemon is.
 
     Exits with 0 if it is running, 1 if it died, 3 if it is stopped, and 4 if that is unknown.
     """
     try:
-        reports = [verbs.status(each) for each in chosen(**options)]
+        reports = [verbs.status(each) for each in chosen(targets, every)]
     except (LooperError, OSError) as error:
         complaint(error).show()
         sys.exit(_UNKNOWN)
     if as_json:
         listed = [report.as_json() for report in reports]
-        say_json(listed if options["every"] or len(listed) > 1 else listed[0])
+        say_json(listed if every or len(listed) > 1 else listed[0])
     else:
         for report in reports:
             show(report)
@@ -172,12 +178,12 @@ def _when(moment: float | None) -> str:
     return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago"
 
 
-def _each(targets: Sequence[Settings], verb: Callable[..., None], **options: Any) -> None:
+def _each(targets: Sequence[Settings], verb: Callable[[Settings], None]) -> None:
     """One daemon's failure does not hold up the others."""
     failed = False
     for settings in targets:
         try:
-            verb(settings, say=say, **options)
+            verb(settings)
         except LooperError as error:
             complaint(error).show()
             failed = True

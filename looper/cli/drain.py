@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from looper.cli.common import the_one, with_options
 from looper.control import control_of
 from looper.errors import LooperError
-from looper.hosting.health import Hosted
-from looper.hosting.serving import beside, serve
-from looper.hosting.settings import Settings
-from looper.hosting.targets import as_worker
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.hosted import Hosted
+from looper.hosting.process.monitor import beside
+from looper.hosting.process.serving import serve
+from looper.hosting.process.targets import as_worker
 from looper.loop import Looper, lifecycle
 
 if TYPE_CHECKING:
@@ -26,9 +27,9 @@ _OUTCOMES = ("delivered", "failed", "postponed", "parked")
 @click.command()
 @click.argument("target", required=False)
 @with_options("directory", "log_format", "log_level", "user", "group", "umask", "outage_timeout")
-def drain(target: str | None, **options: Any) -> None:
+def drain(target: str | None) -> None:
     """Deliver until nothing is due. Exits with 1 if a row failed, or if it could not finish."""
-    settings = the_one(target, **options)
+    settings = the_one(target)
     bar = sys.stderr.isatty() and settings.log_format == "text"
     # The files and the port are the daemon's, which may be running too.
     settings = dataclasses.replace(

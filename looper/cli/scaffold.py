@@ -6,15 +6,14 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import click
 
 from looper.cli.common import say, script, the_one, with_options
 from looper.errors import ConfigError
 from looper.hosting import systemd
-from looper.hosting.options import flag
-from looper.hosting.project import find_project
+from looper.hosting.config.options import flag
+from looper.hosting.config.project import find_project
 
 _WORKER = '''\
 """Delivers each row of `messages` when it is due.
@@ -91,10 +90,10 @@ def new(name: str) -> None:
 @click.command()
 @click.argument("target", required=False)
 @with_options()
-def unit(target: str | None, **options: Any) -> None:
+def unit(target: str | None) -> None:
     """Print a systemd unit that runs TARGET with these options."""
-    settings = the_one(target, **options)
-    directory = Path(settings.given.get("directory", Path.cwd()))
+    settings = the_one(target)
+    directory = settings.directory if "directory" in settings.given else Path.cwd()
     if script():
         module = sys.modules["__main__"].__spec__  # set by `python -m`
         program = ["-m", module.name] if module else [str(_as_typed(Path(sys.argv[0]).absolute()))]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from looper.cli import cli
-from looper.cli.common import Group, Script
+from looper.cli.common import HELP, Group, Script
 from looper.errors import ConfigError
 from looper.hosting import verbs
 from looper.loop import Looper
@@ -34,6 +34,7 @@ def run_script(script: Script) -> NoReturn:
     commands = {name: command for name, command in cli.commands.items() if name != "new"}
     group = Group(
         commands=commands,
+        context_settings=HELP,
         callback=lambda: verbs.serve_if_started(script.source, script.call),
         help="With no command, run in the foreground. Give no TARGET.",
     )

@@ -27,8 +27,8 @@ from looper.cli.common import (
     with_options,
 )
 from looper.errors import ConfigError, LooperError
-from looper.hosting import targets
-from looper.hosting.options import flag
+from looper.hosting.config.options import flag
+from looper.hosting.process import targets
 
 if TYPE_CHECKING:
     from looper.outbox.ledger import Ledger
@@ -183,7 +183,7 @@ def _opened(
     if not (given or target or script()):
         raise click.UsageError("give a TARGET, or --db URL and --table NAME")
     try:
-        outbox, db = _described(**given) if given else _of_target(target, options["directory"])
+        outbox, db = _described(**given) if given else _of_target(target)
         with inspecting(outbox, db) as ledger:
             yield ledger, words
     except DBAPIError as error:
@@ -212,10 +212,10 @@ def _described(**given: Any) -> tuple[Any, str]:
     return Outbox(**given), db
 
 
-def _of_target(target: str | None, directory: str | None) -> tuple[Any, Any]:
+def _of_target(target: str | None) -> tuple[Any, Any]:
     from looper.worker.settings import bind_of, outbox_of
 
-    settings = the_one(target, directory=directory)
+    settings = the_one(target)
     targets.enter(settings)
     # What the application prints on import must not end up in the JSON or the DDL.
     with contextlib.redirect_stdout(sys.stderr):

@@ -7,6 +7,7 @@ import pickle
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,15 @@ from django.conf import ENVIRONMENT_VARIABLE, settings
 from django.core.management.base import BaseCommand, CommandError, CommandParser, OutputWrapper
 from django.core.management.color import color_style
 
+from looper.backoff import Backoff
 from looper.cli.common import Script
 from looper.cli.daemons import COMMANDS
 from looper.cli.script import main, run_script
 from looper.control import control_of
 from looper.django.health import HealthChecks
 from looper.errors import ConfigError
-from looper.hosting.program import Program
-from looper.hosting.project import working_directory
+from looper.hosting.config.program import Program
+from looper.hosting.config.project import working_directory
 from looper.loop import Looper, lifecycle
 from looper.options import Duration
 from looper.signals import stop_on_signals
@@ -95,7 +97,7 @@ class DaemonCommand(BaseCommand, Looper):
             else:
                 self.handle_daemon()
 
-    def _host(self, work: Any) -> None:
+    def _host(self, work: Callable[[], object]) -> None:
         with (
             stop_on_signals(self._on_signal),
             lifecycle(self, stop_timeout=self.stop_timeout, signals=False) as control,
@@ -121,10 +123,24 @@ class DaemonCommand(BaseCommand, Looper):
         if self._in_own_code and not (self._watches or self._overrides("on_stopping")):
             raise _Interrupt
 
-    def loopme(self, work: Any, **options: Any) -> None:
+    def loopme(
+        self,
+        work: Callable[[], object],
+        *,
+        sleep: Duration = 60,
+        backoff: Backoff | None = None,
+        stop_timeout: Duration | None = None,
+        signals: bool = True,
+    ) -> None:
         before, self._in_own_code = self._in_own_code, False
         try:
-            super().loopme(self._health_checks.before_each(work), **options)
+            super().loopme(
+                self._health_checks.before_each(work),
+                sleep=sleep,
+                backoff=backoff,
+                stop_timeout=stop_timeout,
+                signals=signals,
+            )
         finally:
             self._in_own_code = before
 
@@ -228,7 +244,7 @@ class DaemonCommand(BaseCommand, Looper):
 def serve_called_command() -> None:
     """Be the daemon that `call_command` started."""
     if sys.platform != "win32":
-        from looper.hosting.daemon import pending_order
+        from looper.hosting.posix.order import pending_order
 
         if order := pending_order():
             kind, args, options = pickle.loads(order.program.payload)

@@ -9,28 +9,29 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Protocol, TypeVar, cast
 
 from looper import log
 from looper.errors import ConfigError, LooperError
 from looper.forks import closed_in_children
-from looper.hosting.health import Hosted
-from looper.hosting.options import OPTIONS, flag
-from looper.hosting.program import ORDER_VARIABLE, Program
-from looper.hosting.report import Report
-from looper.hosting.serving import serve
-from looper.hosting.settings import Settings
+from looper.hosting.config.options import OPTIONS, flag
+from looper.hosting.config.program import ORDER_VARIABLE, Program
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.report import Report
+from looper.hosting.process.serving import serve
 
 START_SECONDS = 60
 FORCE_SECONDS = 3
 
+T = TypeVar("T")
 Say = Callable[[str], None]
 
 
 class Platform(Protocol):
-    """What `looper.hosting.posix` and `looper.hosting.windows` each provide."""
+    """What `posix.platform` and `windows.platform` each provide."""
 
     def status(self, settings: Settings) -> Report: ...
 
@@ -48,7 +49,7 @@ class Platform(Protocol):
 
 def _platform() -> Platform:
     name = "windows" if sys.platform == "win32" else "posix"
-    return cast(Platform, import_module(f"looper.hosting.{name}"))
+    return cast(Platform, import_module(f"looper.hosting.{name}.platform"))
 
 
 def run(*targets: Settings) -> int:
@@ -82,7 +83,7 @@ def start(
     if started and report.last_error:
         say(f"{settings.name}: is running, and has logged an error: {report.last_error}")
     if started and sys.platform != "win32":
-        from looper.hosting.registry import namesakes
+        from looper.hosting.posix.registry import namesakes
 
         # It may be an earlier release, in a layout that does not show it.
         for path in namesakes(settings):
@@ -92,7 +93,7 @@ def start(
 def serve_if_started(source: object = None, call: Sequence[str] = ()) -> None:
     """In a process that `start` made, be the daemon, and end by raising SystemExit."""
     if sys.platform != "win32" and ORDER_VARIABLE in os.environ:
-        from looper.hosting.daemon import pending_order
+        from looper.hosting.posix.order import pending_order
 
         if order := pending_order():
             if order.program.call == call:
@@ -149,7 +150,7 @@ def resume(settings: Settings, *, say: Say = print) -> None:
 def _register(hosted: Hosted) -> None:
     """Let the other verbs find a foreground run. Without a pid_file, copies may run beside it."""
     if sys.platform != "win32":
-        from looper.hosting.registry import register
+        from looper.hosting.posix.registry import register
 
         settings = hosted.settings
         # A container may have nowhere to write.
@@ -168,16 +169,27 @@ def _agreed(targets: Sequence[Settings]) -> list[Settings]:
     """Give targets that share a process the same options for it."""
     if len({each.pid_path for each in targets}) < len(targets):
         raise ConfigError("each target needs a pid file of its own; name each target once")
-    shared: dict[str, Any] = {}
-    env: dict[str, str] = {}
+    shared = _merged(targets, _process_options)
+    env = _merged(targets, lambda each: each.env)
+    return [dataclasses.replace(each, env=env).with_values(shared) for each in targets]
+
+
+def _process_options(settings: Settings) -> dict[str, object]:
+    """The options that hold for a whole process, where they are not the defaults."""
+    names = OPTIONS.keys() - {"pid_file", "stall_timeout", "outage_timeout"}
+    values = {name: getattr(settings, name) for name in names}
+    return {name: value for name, value in values.items() if value != getattr(Settings, name, None)}
+
+
+def _merged(
+    targets: Sequence[Settings], values_of: Callable[[Settings], Mapping[str, T]]
+) -> dict[str, T]:
+    merged: dict[str, T] = {}
     for each in targets:
-        names = OPTIONS.keys() - {"pid_file", "stall_timeout", "outage_timeout"}
-        values = {n: v for n in names if (v := getattr(each, n)) != getattr(Settings, n, None)}
-        for merged, own in ((shared, values), (env, each.env)):
-            for name, value in own.items():
-                if merged.setdefault(name, value) != value:
-                    raise ConfigError(
-                        f"{each.name} differs from another target in {name}, "
-                        "so they can't share a process; run them apart"
-                    )
-    return [dataclasses.replace(each, **shared, env=env) for each in targets]
+        for name, value in values_of(each).items():
+            if merged.setdefault(name, value) != value:
+                raise ConfigError(
+                    f"{each.name} differs from another target in {name}, "
+                    "so they can't share a process; run them apart"
+                )
+    return merged

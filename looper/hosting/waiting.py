@@ -8,7 +8,7 @@ from typing import IO
 
 from looper import log
 from looper.errors import LooperError
-from looper.hosting.report import Report
+from looper.hosting.health.report import Report
 
 _REMIND_SECONDS = 10
 _TAIL_BYTES = 4000

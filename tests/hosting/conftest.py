@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from looper.hosting.pidfile import PidFile
+from looper.hosting.posix.pidfile import PidFile
 from tests.support import ROOT, eventually
 
 LOOPER = [sys.executable, "-m", "looper"]
@@ -64,6 +64,17 @@ class Mailer(looper.Worker):
             raise ValueError("no such mailbox")
         if row.body == "hopeless":
             raise looper.GiveUp("never")
+"""
+
+DAEMONS = """
+[tool.looper.daemons]
+plain = "app:Ticker"
+
+[tool.looper.daemons.tuned]
+target = "tuned.py:Ticker"
+log-file = "logs/tuned.log"
+pid_file = "run/tuned.pid"
+env = { FLAVOUR = "mint" }
 """
 
 
@@ -141,6 +152,12 @@ def kill_daemons(folder):
 def project(tmp_path):
     yield Project(tmp_path, tmp_path / "state").write("app.py", TICKER)
     kill_daemons(tmp_path)
+
+
+@pytest.fixture
+def named(project):
+    project.write("tuned.py", TICKER, "VERSION = os.environ['FLAVOUR']")
+    return project.write("pyproject.toml", DAEMONS)
 
 
 @pytest.fixture

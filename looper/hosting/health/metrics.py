@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_latest
 
 from looper import log
-from looper.hosting.health import Hosted
+from looper.hosting.health.hosted import Hosted
+
+if TYPE_CHECKING:
+    from looper.worker.worker import Worker
 
 _FRESH_SECONDS = 1
 _PATIENCE = 2
@@ -22,7 +25,7 @@ _COUNTERS = {
 class TableWatch:
     """A worker's table, counted on a thread so that a silent database can't hang a scrape."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: "Worker") -> None:
         self._worker = worker
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -55,7 +58,7 @@ class TableWatch:
 
 class Metrics:
     def __init__(self, hosted: Sequence[Hosted]) -> None:
-        self._tables = {each: TableWatch(each.looper) for each in hosted}
+        self._tables = {each: TableWatch(cast("Worker", each.looper)) for each in hosted}
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -67,31 +70,40 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
         for hosted, table in self._tables.items():
-            for name, kind, text, suffix, labels, value in _samples(hosted, table):
-                family = families.setdefault(name, Metric(f"looper_{name}", text, kind))
-                labels = {"looper": hosted.settings.name} | labels
-                family.add_sample(family.name + suffix, labels, float(value))
+            for sample in _samples(hosted, table):
+                name = f"looper_{sample.name}"
+                family = families.setdefault(name, Metric(name, sample.help, sample.kind))
+                labels = {"looper": hosted.settings.name}
+                if sample.state:
+                    labels["state"] = sample.state
+                family.add_sample(name + sample.suffix, labels, float(sample.value))
         yield from families.values()
 
 
-def _samples(
-    hosted: Hosted, table: TableWatch
-) -> Iterator[tuple[str, str, str, str, dict[str, str], float]]:
+class _Sample(NamedTuple):
+    name: str
+    help: str
+    value: float
+    kind: str = "gauge"
+    suffix: str = ""
+    state: str | None = None
+
+
+def _samples(hosted: Hosted, table: TableWatch) -> Iterator[_Sample]:
     report = hosted.report()
     details = report.details
-    yield "healthy", "gauge", "1 if /healthz passes.", "", {}, report.healthy
-    yield "paused", "gauge", "1 if paused.", "", {}, report.state == "paused"
+    yield _Sample("healthy", "1 if /healthz passes.", report.healthy)
+    yield _Sample("paused", "1 if paused.", report.state == "paused")
     if report.last_poll:
-        text = "When the last poll began."
-        yield "last_poll_timestamp_seconds", "gauge", text, "", {}, report.last_poll
+        yield _Sample("last_poll_timestamp_seconds", "When the last poll began.", report.last_poll)
     if "handled" not in details:
-        return
+        return  # it is no worker, and has no table
     for name, (kinds, text) in _COUNTERS.items():
-        yield name, "counter", text, "_total", {}, sum(details[kind] for kind in kinds)
+        yield _Sample(name, text, sum(details[kind] for kind in kinds), "counter", "_total")
     for suffix, key in (("_count", "handled"), ("_sum", "handler_seconds")):
-        yield "duration_seconds", "summary", "Time in handlers.", suffix, {}, details[key]
+        yield _Sample("duration_seconds", "Time in handlers.", details[key], "summary", suffix)
     for state, value in table.counts().items():
         if state == "lag":
-            yield "lag_seconds", "gauge", "How long the oldest due row has waited.", "", {}, value
+            yield _Sample("lag_seconds", "How long the oldest due row has waited.", value)
         else:
-            yield "rows", "gauge", "Undelivered rows in the table.", "", {"state": state}, value
+            yield _Sample("rows", "Undelivered rows in the table.", value, state=state)

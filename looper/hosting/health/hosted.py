@@ -8,11 +8,10 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from looper.control import Control, control_of
-from looper.hosting.report import Report, State
-from looper.hosting.settings import Settings
+from looper.control import Control, Details, control_of
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.report import Report, State
 from looper.loop import Looper
 
 _WORKER_STALL_SECONDS = 60
@@ -70,7 +69,7 @@ class Hosted:
             details=details,
         )
 
-    def stuck(self, details: dict[str, Any]) -> list[str]:
+    def stuck(self, details: Details) -> list[str]:
         """The problems that a new process would cure. Call it often: it times the polls."""
         control, now = self.control, time.monotonic()
         asleep = now < (control.overdue_at or 0)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from looper.errors import ConfigError
 from looper.forks import in_each_child
-from looper.hosting.settings import Settings
+from looper.hosting.config.settings import Settings
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

@@ -8,7 +8,6 @@ import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from looper.errors import ConfigError
 
@@ -17,7 +16,7 @@ from looper.errors import ConfigError
 class Project:
     root: Path
     name: str | None
-    daemons: dict[str, Any]
+    daemons: dict[str, object]
 
     @property
     def file(self) -> Path:
@@ -61,17 +60,18 @@ def _read(root: Path) -> Project:
     except (OSError, ValueError) as error:
         raise ConfigError(f"can't read {file} as TOML in UTF-8: {error}") from None
 
-    def table(*path: str) -> dict[str, Any]:
+    def table(*path: str) -> dict[str, object]:
         found = data
         for depth, key in enumerate(path, 1):
-            if not isinstance(found := found.get(key, {}), dict):
+            found = found.get(key, {})
+            if not isinstance(found, dict):
                 raise ConfigError(f"{file}: write [{'.'.join(path[:depth])}] as a table")
         return found
 
     for key in table("tool", "looper").keys() - {"daemons"}:
         raise ConfigError(f"{file}: [tool.looper] has no {key!r}; {suggest(key, ['daemons'])}")
     name = table("project").get("name") or table("tool", "poetry").get("name")
-    return Project(root, name and str(name), table("tool", "looper", "daemons"))
+    return Project(root, str(name) if name else None, table("tool", "looper", "daemons"))
 
 
 def working_directory() -> Path:

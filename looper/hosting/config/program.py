@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from looper.errors import ConfigError
-from looper.hosting.project import working_directory
+from looper.hosting.config.project import working_directory
 
 # Tells a program that it has been started as a daemon.
 ORDER_VARIABLE = "LOOPER_DAEMON_ORDER"

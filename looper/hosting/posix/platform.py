@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 from looper import log
 from looper.errors import LooperError
-from looper.hosting import accounts, channel, launching, registry
-from looper.hosting.program import Program
-from looper.hosting.report import Report, State
-from looper.hosting.settings import Settings
+from looper.hosting.config.program import Program
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.report import Report, State
+from looper.hosting.posix import channel, launching, registry
+from looper.hosting.process import accounts
 from looper.hosting.waiting import await_end
 
 assert sys.platform != "win32"

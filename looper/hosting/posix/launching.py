@@ -13,14 +13,14 @@ import tempfile
 import time
 from typing import IO, Literal
 
-from looper.errors import LooperError
-from looper.hosting import detach
-from looper.hosting.pidfile import PidFile
-from looper.hosting.program import ORDER_VARIABLE, Program
-from looper.hosting.settings import Settings
-from looper.hosting.waiting import log_size, log_tail, tail
-
 assert sys.platform != "win32"
+
+from looper.errors import LooperError
+from looper.hosting.config.program import ORDER_VARIABLE, Program
+from looper.hosting.config.settings import Settings
+from looper.hosting.posix import detach
+from looper.hosting.posix.pidfile import PidFile
+from looper.hosting.waiting import log_size, log_tail, tail
 
 _EXIT_SECONDS = 2
 

@@ -5,15 +5,15 @@ import os
 import sys
 from pathlib import Path
 
-from looper.errors import LooperError
-from looper.hosting import channel
-from looper.hosting.health import Hosted
-from looper.hosting.options import OPTIONS
-from looper.hosting.pidfile import PidFile
-from looper.hosting.project import slug
-from looper.hosting.settings import Settings
-
 assert sys.platform != "win32"
+
+from looper.errors import LooperError
+from looper.hosting.config.options import OPTIONS
+from looper.hosting.config.project import slug
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.hosted import Hosted
+from looper.hosting.posix import channel
+from looper.hosting.posix.pidfile import PidFile
 
 
 def register(hosted: Hosted) -> bool:
@@ -21,7 +21,8 @@ def register(hosted: Hosted) -> bool:
     settings = hosted.settings
     pidfile = PidFile(settings.pid_path)
     given = {name: value for name, value in settings.given.items() if name in OPTIONS}
-    if not pidfile.acquire({"log_file": settings.log_file, "given": given}):
+    log_file = str(settings.log_file) if settings.log_file else None
+    if not pidfile.acquire({"log_file": log_file, "given": given}):
         return False
     if link := _signpost(settings):
         with contextlib.suppress(OSError):  # with a pid_file, there need be no home directory

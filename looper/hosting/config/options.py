@@ -4,26 +4,26 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from looper import options
 from looper.errors import ConfigError
-from looper.hosting.project import suggest
+from looper.hosting.config.project import suggest
 
 
 class Option(NamedTuple):
-    check: Callable[[str, Any], Any]
+    check: Callable[[str, object], object]
     metavar: str
     help: str
 
 
-def _text(name: str, value: Any) -> str:
+def _text(name: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip() or not value.isprintable():
         raise ConfigError(f"{name} must be one line of text, not {value!r}")
     return value
 
 
-def _path(name: str, value: Any) -> Path:
+def _path(name: str, value: object) -> Path:
     path = Path(os.path.expanduser(value if isinstance(value, Path) else _text(name, value)))
     try:
         os.fsencode(path)
@@ -32,34 +32,34 @@ def _path(name: str, value: Any) -> Path:
     return path
 
 
-def _account(name: str, value: Any) -> str:
+def _account(name: str, value: object) -> str:
     return _text(name, str(value) if type(value) is int else value)
 
 
-def _umask(name: str, value: Any) -> str:
+def _umask(name: str, value: object) -> str:
     # As a number, 22 and 0o22 would both look right, and only one would be.
     if not isinstance(value, str) or not re.fullmatch(r"(0o?)?[0-7]{1,3}", value):
         raise ConfigError(f'{name} must be octal digits as text, such as "027", not {value!r}')
     return value
 
 
-def _port(name: str, value: Any) -> int:
+def _port(name: str, value: object) -> int:
     return options.count(name, _numeric(int, value), most=65535)
 
 
-def _seconds(name: str, value: Any) -> float:
+def _seconds(name: str, value: object) -> float:
     return options.number(name, _numeric(float, value), least=0.1)
 
 
-def _numeric(kind: Callable[[str], float], value: Any) -> Any:
+def _numeric(kind: Callable[[str], float], value: object) -> object:
     try:
         return kind(value) if isinstance(value, str) else value
     except ValueError:
         return value
 
 
-def _one_of(*choices: str) -> Callable[[str, Any], str]:
-    def check(name: str, value: Any) -> str:
+def _one_of(*choices: str) -> Callable[[str, object], str]:
+    def check(name: str, value: object) -> str:
         if str(value).lower() not in choices:
             raise ConfigError(f"{name} can't be {value!r}; {suggest(str(value), choices)}")
         return str(value).lower()
@@ -67,7 +67,7 @@ def _one_of(*choices: str) -> Callable[[str, Any], str]:
     return check
 
 
-def _environment(name: str, value: Any) -> dict[str, str]:
+def _environment(name: str, value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise ConfigError(f'{name} must be a table, such as {{ MODE = "live" }}')
     for key, each in value.items():
@@ -109,7 +109,7 @@ _CHECKS = {name: option.check for name, option in OPTIONS.items()}
 _CHECKS |= {"target": _text, "env": _environment}
 
 
-def checked(given: Mapping[str, Any], base: Path | None = None) -> dict[str, Any]:
+def checked(given: Mapping[str, object], base: Path | None = None) -> dict[str, object]:
     """Check options, leave out those that are None, and make paths absolute."""
     result = {}
     for key, value in given.items():

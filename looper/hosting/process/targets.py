@@ -7,11 +7,11 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from looper.errors import ConfigError
-from looper.hosting.project import suggest
-from looper.hosting.settings import Settings
+from looper.hosting.config.project import suggest
+from looper.hosting.config.settings import Settings
 from looper.loop import Looper
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def load(settings: Settings) -> Looper:
             ) from None
         found = found()
     if not isinstance(found, Looper):
-        kind = found.__name__ if foreign else type(found).__name__
+        kind = found.__name__ if isinstance(found, type) else type(found).__name__
         raise ConfigError(
             f"{settings.target} must be a Looper class, an instance, "
             f"or a function that returns one, not {kind}"
@@ -51,11 +51,11 @@ def load(settings: Settings) -> Looper:
     return found
 
 
-def _find(settings: Settings) -> Any:
+def _find(settings: Settings) -> object:
     place, _, path = settings.target.rpartition(":")
     directory = settings.directory.resolve()  # a `current` link may move while this runs
     sys.path.insert(0, str(directory))
-    found: Any = _file(directory, place) if place.endswith(".py") else _module(place, directory)
+    found: object = _file(directory, place) if place.endswith(".py") else _module(place, directory)
     for name in path.split("."):
         if not hasattr(found, name):
             public = [each for each in dir(found) if not each.startswith("_")]

@@ -11,8 +11,8 @@ from pathlib import Path
 from looper import log
 from looper.errors import LooperError
 from looper.forks import closed_in_children
-from looper.hosting.health import Hosted
-from looper.hosting.report import Report
+from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.report import Report
 
 assert sys.platform != "win32"
 

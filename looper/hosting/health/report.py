@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from looper.control import Details
 
 # "dead" ended without tidying up. "silent" is alive, and does not answer.
 State = Literal["stopped", "dead", "starting", "running", "paused", "stopping", "silent"]
@@ -21,7 +23,7 @@ class Report:
     pid_file: str | None = None
     directory: str | None = None
     problems: list[str] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)  # the looper's own: see `Control`
+    details: Details = field(default_factory=dict)  # the looper's own: see `Control`
 
     @property
     def alive(self) -> bool:
@@ -35,7 +37,7 @@ class Report:
         """The LSB's code for this state. With `check`, ill health is 1 too."""
         return {"stopped": 3, "dead": 1}.get(self.state, int(check and not self.healthy))
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return vars(self) | {"paused": self.state == "paused", "healthy": self.healthy}
 
     def dumps(self) -> bytes:

@@ -10,14 +10,14 @@ import pickle
 import sys
 from typing import NoReturn
 
-from looper.forks import closed_in_children
-from looper.hosting.health import Hosted
-from looper.hosting.program import ORDER_VARIABLE, Program
-from looper.hosting.registry import register
-from looper.hosting.serving import explain, serve
-from looper.hosting.settings import Settings
-
 assert sys.platform != "win32"
+
+from looper.forks import closed_in_children
+from looper.hosting.config.program import ORDER_VARIABLE, Program
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.hosted import Hosted
+from looper.hosting.posix.registry import register
+from looper.hosting.process.serving import explain, serve
 
 
 class Order:

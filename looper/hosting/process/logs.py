@@ -7,7 +7,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from looper import log
-from looper.hosting.settings import Settings
+from looper.hosting.config.settings import Settings
 from looper.log import records
 
 if TYPE_CHECKING:  # structlog is slow to import

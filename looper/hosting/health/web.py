@@ -9,11 +9,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from http.server import BaseHTTPRequestHandler
 from importlib.util import find_spec
-from typing import Any
 
 from looper.errors import ConfigError
 from looper.forks import closed_in_children, skipped_in_children
-from looper.hosting.health import Hosted
+from looper.hosting.health.hosted import Hosted
 
 _TEXT = "text/plain; charset=utf-8"
 
@@ -26,7 +25,7 @@ class Server(socketserver.ThreadingTCPServer):
     def __init__(self, hosted: Sequence[Hosted]) -> None:
         self.hosted, self.metrics = hosted, None
         if find_spec("prometheus_client"):
-            from looper.hosting.metrics import Metrics
+            from looper.hosting.health.metrics import Metrics
 
             self.metrics = Metrics(hosted)
         host, port = hosted[0].settings.health_host, hosted[0].settings.health_port or 0
@@ -72,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def log_message(self, *_: Any) -> None:
+    def log_message(self, *_: object) -> None:
         """Probes would fill the log."""
 
 

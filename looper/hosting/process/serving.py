@@ -4,22 +4,17 @@ import contextlib
 import os
 import signal
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from looper import log
 from looper.errors import ConfigError, LooperError
-from looper.hosting import logs, streams, targets
-from looper.hosting.health import Hosted
-from looper.hosting.settings import Settings
-from looper.hosting.systemd import Notifier
+from looper.hosting.config.settings import Settings
+from looper.hosting.health.hosted import Hosted
+from looper.hosting.process import logs, streams, targets
+from looper.hosting.process.monitor import Monitor
 from looper.loop import Looper, run_all
 from looper.signals import borrowed
-
-# A loop whose first call raises ConfigError ends at once, and should fail its start.
-_FIRST_CALL_SECONDS = 0.2
 
 
 def _run(loopers: list[Looper]) -> None:
@@ -66,10 +61,10 @@ def _host(
         for each in hosted:
             each.loaded()
         if settings.health_port:
-            from looper.hosting.web import listening
+            from looper.hosting.health.web import listening
 
             stack.enter_context(listening(hosted))
-        stack.enter_context(_watching(hosted, descriptors, on_ready))
+        stack.enter_context(Monitor(hosted, descriptors, on_ready).running())
         work([each.looper for each in hosted if each.looper is not None])
 
 
@@ -100,7 +95,7 @@ def prepare(settings: Settings) -> list[streams.Descriptor]:
         if sys.platform == "win32":
             raise ConfigError("user and group are not available on Windows; leave them out")
         else:
-            from looper.hosting import accounts
+            from looper.hosting.process import accounts
 
             import_module("structlog")  # while it can be read, so that a failure can be logged
             accounts.become(settings, logs_made)
@@ -124,50 +119,3 @@ def _ignoring_reloads() -> contextlib.AbstractContextManager[None]:
         except OSError:
             return borrowed([signal.SIGHUP], signal.SIG_IGN)
     return contextlib.nullcontext()
-
-
-def _watching(
-    hosted: Sequence[Hosted], descriptors: list[streams.Descriptor], on_ready: Callable[[], None]
-) -> contextlib.AbstractContextManager[None]:
-    over, systemd = threading.Event(), Notifier()
-
-    def await_loops() -> bool:
-        while not all(each.control.last_poll or each.control.started.is_set() for each in hosted):
-            if over.wait(0.005):
-                return False
-        deadline = time.monotonic() + _FIRST_CALL_SECONDS
-        while time.monotonic() < deadline and not all(each.control.overdue_at for each in hosted):
-            if over.wait(0.005):
-                return False
-        return True
-
-    def watch() -> None:
-        if not await_loops():
-            return
-        for each in hosted:
-            each.ready = True
-        systemd.send("READY=1")
-        on_ready()
-        stopping = False
-        while not over.wait(min(0.5, systemd.watchdog / 4 or 1)):
-            for descriptor in descriptors:
-                descriptor.follow()
-            # An outage is left out: a restart would not cure it.
-            stuck = [each.stuck(each.control.details()) for each in hosted]
-            if systemd.watchdog and not any(stuck):
-                systemd.send("WATCHDOG=1")
-            if not stopping and (stopping := all(each.control.stopping for each in hosted)):
-                systemd.send("STOPPING=1")
-
-    return beside("looper-health", watch, over)
-
-
-@contextlib.contextmanager
-def beside(name: str, function: Callable[[], None], over: threading.Event) -> Iterator[None]:
-    """Run `function` on a thread during the block. It must return once `over` is set."""
-    thread = threading.Thread(target=function, name=name, daemon=True)
-    with contextlib.ExitStack() as stack:
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(over.set)
-        yield

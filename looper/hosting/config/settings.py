@@ -6,14 +6,15 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from looper.errors import ConfigError
-from looper.hosting.options import checked
-from looper.hosting.project import Project, find_project, slug, suggest, working_directory
+from looper.hosting.config.options import checked
+from looper.hosting.config.project import Project, find_project, slug, suggest, working_directory
 
 _TARGET = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
 _FORMS = "module:Class or file.py:Class"
+
+Options = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,9 @@ class Settings:
     name: str
     target: str
     state_directory: Path
-    source: Any = None  # the class, instance or factory, if it is imported already
+    source: object = None  # the class, instance or factory, if it is imported already
     named: bool = False  # it is in [tool.looper.daemons]
-    given: Mapping[str, Any] = field(default_factory=dict)  # the options that the caller passed
+    given: Options = field(default_factory=dict)  # the options that the caller passed
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     directory: Path = field(default_factory=working_directory)
     pid_file: Path | None = None
@@ -50,12 +51,16 @@ class Settings:
         """Where the log goes when there is no terminal to write to."""
         return self.log_file or self.state_directory / f"{slug(self.name)}.log"
 
-    def with_options(self, options: Mapping[str, Any]) -> "Settings":
+    def with_options(self, options: Options) -> "Settings":
         given = checked(options)
-        return dataclasses.replace(self, **given, given={**self.given, **given})
+        return dataclasses.replace(self, given={**self.given, **given}).with_values(given)
+
+    def with_values(self, values: Options) -> "Settings":
+        """A copy with these fields changed. `options.checked` has vouched for their types."""
+        return dataclasses.replace(self, **values)  # type: ignore[arg-type]
 
 
-def settings_for(target: str, **options: Any) -> Settings:
+def settings_for(target: str, options: Options) -> Settings:
     """The settings for `module:Class`, `file.py:Class` or a name in [tool.looper.daemons]."""
     directory = _directory(options)
     if _TARGET.fullmatch(target):
@@ -70,7 +75,7 @@ def settings_for(target: str, **options: Any) -> Settings:
     return daemons[target].with_options(options)
 
 
-def settings_of(source: Any, **options: Any) -> Settings:
+def settings_of(source: object, options: Options) -> Settings:
     """The settings for a Looper class, instance or factory that is imported already."""
     # From the script, so that it finds its daemon from any directory.
     file = _script()
@@ -97,7 +102,7 @@ def _script() -> Path:
     return Path(getattr(sys.modules["__main__"], "__file__", None) or "script.py").absolute()
 
 
-def all_settings(**options: Any) -> list[Settings]:
+def all_settings(options: Options) -> list[Settings]:
     """The settings for every daemon in [tool.looper.daemons]."""
     project = find_project(_directory(options))
     if not project.daemons:
@@ -105,8 +110,9 @@ def all_settings(**options: Any) -> list[Settings]:
     return [each.with_options(options) for each in _daemons(project).values()]
 
 
-def _directory(options: Mapping[str, Any]) -> Path:
-    directory: Path = checked(options).get("directory") or working_directory()
+def _directory(options: Options) -> Path:
+    given = checked(options).get("directory")
+    directory = given if isinstance(given, Path) else working_directory()
     if not directory.is_dir():
         raise ConfigError(f"there is no directory {directory}")
     return directory
@@ -148,11 +154,12 @@ def _daemons(project: Project) -> dict[str, Settings]:
     return daemons
 
 
-def _daemon(project: Project, name: str, entry: Any) -> Settings:
+def _daemon(project: Project, name: str, entry: object) -> Settings:
     if slug(name) != name:
         raise ConfigError("a name may have up to 60 letters, digits, dots, - and _")
     values = checked(entry if isinstance(entry, dict) else {"target": entry}, project.root)
-    if not _TARGET.fullmatch(target := values.pop("target", "")):
+    target = str(values.pop("target", ""))
+    if not _TARGET.fullmatch(target):
         raise ConfigError(f"target must be {_FORMS}" + (f", not {target!r}" if target else ""))
-    values.setdefault("directory", project.root)
-    return Settings(name, target, project.state_directory(), named=True, **values)
+    state = project.state_directory()
+    return Settings(name, target, state, named=True, directory=project.root).with_values(values)

@@ -14,7 +14,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from looper.errors import ConfigError, LooperError
 from looper.forks import close_descriptors_in_children, skipped_in_children
@@ -25,6 +25,13 @@ assert sys.platform != "win32"
 _LAYOUT, _TYPE, _PID = ("hhqqi0q", 0, 4) if sys.platform == "linux" else ("qqihhi0q", 3, 2)
 
 
+class Notes(TypedDict, total=False):
+    """What a daemon was started with."""
+
+    log_file: str | None
+    given: dict[str, object]
+
+
 class PidFile:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,7 +39,7 @@ class PidFile:
         self._lock = Path(f"{path}.lock")
         self._notes = Path(f"{path}.json")
 
-    def acquire(self, notes: dict[str, Any]) -> bool:
+    def acquire(self, notes: Notes) -> bool:
         """Hold the lock until this process ends. False if another has it."""
         with self._explained("write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,13 +86,13 @@ class PidFile:
         except (OSError, ValueError):
             return None
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> Notes:
         """What the last daemon was started with."""
         try:
             with open(self._notes, opener=_open) as file:
                 # Root must not take its options from a file that another user wrote.
                 mine = os.fstat(file.fileno()).st_uid in (0, os.geteuid())
-                return dict(json.load(file)) if mine else {}
+                return cast(Notes, dict(json.load(file))) if mine else {}
         except (OSError, ValueError):
             return {}
 

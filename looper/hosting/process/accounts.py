@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from looper.errors import ConfigError
-from looper.hosting.settings import Settings
+from looper.hosting.config.settings import Settings
 
 assert sys.platform != "win32"
 

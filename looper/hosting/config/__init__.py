@@ -1,0 +1,1 @@
+"""What to run, and how: targets, options and pyproject.toml. It imports no application."""

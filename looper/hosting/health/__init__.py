@@ -1,0 +1,1 @@
+"""How a hosted looper stands: its report, /healthz and /metrics."""

@@ -1,0 +1,1 @@
+"""Daemons on POSIX: detaching, the pid lock and the control socket."""

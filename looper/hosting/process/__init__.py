@@ -1,0 +1,1 @@
+"""Own a process: its directory, user, streams and logs, and the loopers that run in it."""

@@ -1,0 +1,3 @@
+from tests.hosting.conftest import launch, mailer, named, project
+
+__all__ = ["launch", "mailer", "named", "project"]
