@@ -44,6 +44,13 @@ def test_run_all_shares_one_process_unless_options_clash(named, launch):
         ("log_format = 'jsno'", "did you mean 'json'"),
         ("env = { DEBUG = true }", "env can't hold 'DEBUG'"),
         ("env = ['A=1']", "env must be a table"),
+        ("env = { 'MODE ' = 'a' }", "env can't hold 'MODE '"),
+        ("log_file = '$HOME/a.log'", "has a variable"),
+        ("directory = '%APPDATA%/shop'", "has a variable"),
+        ("log_file = '~no-such-user/a.log'", "no known user"),
+        ("log_file = 'logs/'", "must name a file"),
+        ("log_file = '-'", "must name a file"),
+        ("pid_file = 'a.pid '", "ends with a space"),
         ("pid-file = 'a'\npid_file = 'b'", "set twice"),
         ("pid_file = 'p'\n[tool.looper.daemons.b]\ntarget = 'b:B'\npid_file = 'p'", "same pid_f"),
         ("[tool.looper.deamons.b]", "did you mean 'daemons'"),
@@ -55,7 +62,7 @@ def test_run_all_shares_one_process_unless_options_clash(named, launch):
 def test_a_mistake_in_the_table_is_named(project, text, expected):
     project.write("pyproject.toml", f"[tool.looper.daemons.a]\ntarget = 'app:Ticker'\n{text}\n")
     with pytest.raises(ConfigError, match=expected):
-        all_settings({"directory": project.path})
+        all_settings({"directory": str(project.path)})
 
 
 def test_a_path_that_the_locale_cannot_spell_is_named(project):
@@ -64,6 +71,12 @@ def test_a_path_that_the_locale_cannot_spell_is_named(project):
     assert "needs a UTF-8 locale" in project("start", "tuned", env=ascii_only, status=1)
 
 
+@pytest.mark.parametrize("name", ["a\N{NO-BREAK SPACE}b", "👩\N{ZERO WIDTH JOINER}🔬", "50% or 5$"])
+def test_a_path_may_hold_what_a_files_name_may(project, name):
+    project.write("pyproject.toml", DAEMONS.replace("tuned.log", name))
+    assert settings_for("tuned", {"directory": str(project.path)}).log_file.name == name
+
+
 def test_a_file_saved_on_windows_is_read(project):
     (project.path / "pyproject.toml").write_text(DAEMONS, encoding="utf-8-sig", newline="\r\n")
-    assert settings_for("tuned", {"directory": project.path}).env == {"FLAVOUR": "mint"}
+    assert settings_for("tuned", {"directory": str(project.path)}).env == {"FLAVOUR": "mint"}

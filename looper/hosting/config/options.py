@@ -10,6 +10,9 @@ from looper import options
 from looper.errors import ConfigError
 from looper.hosting.config.project import suggest
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_VARIABLE = re.compile(r"\$\{?[A-Za-z_]|%[A-Za-z_]\w+%")
+
 
 class Option(NamedTuple):
     check: Callable[[str, object], object]
@@ -18,18 +21,28 @@ class Option(NamedTuple):
 
 
 def _text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+    if not isinstance(value, str) or not value.strip() or _CONTROL.search(value):
         raise ConfigError(f"{name} must be one line of text, not {value!r}")
+    if value != value.strip():
+        raise ConfigError(f"{name} {value!r} begins or ends with a space; remove that")
     return value
 
 
 def _path(name: str, value: object) -> Path:
-    path = Path(os.path.expanduser(value if isinstance(value, Path) else _text(name, value)))
+    path = Path(os.path.expanduser(_text(name, value)))
+    if str(path).startswith("~"):
+        raise ConfigError(f"{name} {value!r} is in the home of no known user; write it out")
     try:
         os.fsencode(path)
     except UnicodeError:
         raise ConfigError(f"{name} {value!r} needs a UTF-8 locale; set PYTHONUTF8=1") from None
     return path
+
+
+def _file(name: str, value: object) -> Path:
+    if value == "-" or str(value).endswith(("/", os.sep)):
+        raise ConfigError(f"{name} must name a file, not {value!r}; or leave it out")
+    return _path(name, value)
 
 
 def _account(name: str, value: object) -> str:
@@ -72,7 +85,7 @@ def _environment(name: str, value: object) -> dict[str, str]:
         raise ConfigError(f'{name} must be a table, such as {{ MODE = "live" }}')
     for key, each in value.items():
         # The value is not repeated: it may be a secret.
-        if not re.fullmatch("[^=\0]+", key) or type(each) not in (str, int) or "\0" in str(each):
+        if not re.fullmatch(r"[^=\0\s]+", key) or type(each) not in (str, int) or "\0" in str(each):
             raise ConfigError(f'{name} can\'t hold {key!r} as it is; write NAME = "text"')
     return {_exportable(key): _exportable(str(each)) for key, each in value.items()}
 
@@ -88,9 +101,9 @@ def _exportable(text: str) -> str:
 
 OPTIONS = {
     "directory": Option(_path, "DIR", "Work in, and import from, this directory."),
-    "pid_file": Option(_path, "FILE", "The pid file, which identifies the daemon."),
-    "log_file": Option(_path, "FILE", "Append the log, prints and crashes to this file."),
-    "stdout_file": Option(_path, "FILE", "Append prints to this file instead."),
+    "pid_file": Option(_file, "FILE", "The pid file, which identifies the daemon."),
+    "log_file": Option(_file, "FILE", "Append the log, prints and crashes to this file."),
+    "stdout_file": Option(_file, "FILE", "Append prints to this file instead."),
     "log_format": Option(_one_of("text", "json"), "text|json", "The log's format (text)."),
     "log_level": Option(
         _one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
@@ -109,20 +122,24 @@ _CHECKS = {name: option.check for name, option in OPTIONS.items()}
 _CHECKS |= {"target": _text, "env": _environment}
 
 
-def checked(given: Mapping[str, object], base: Path | None = None) -> dict[str, object]:
-    """Check options, leave out those that are None, and make paths absolute."""
-    result = {}
-    for key, value in given.items():
+def checked(given: Mapping[str, object], root: Path | None = None) -> dict[str, object]:
+    """Check options, and make paths absolute: from `root`, if they come from a file there."""
+    result: dict[str, object] = {}
+    for key, typed in given.items():
         name = key.replace("-", "_")
         if name not in _CHECKS:
             raise ConfigError(f"there is no option {key!r}; {suggest(name, _CHECKS)}")
         if name in result:
             raise ConfigError(f"{name} is set twice; keep one")
-        if value is not None:
-            value = _CHECKS[name](key, value)
-            if isinstance(value, Path):
-                value = base / value if base else value.absolute()
-            result[name] = value
+        value = _CHECKS[name](key, typed)
+        if isinstance(value, Path):
+            if root and _VARIABLE.search(str(typed)):
+                raise ConfigError(
+                    f"{key} {typed!r} has a variable, which no shell expands here; "
+                    "write the path out, or begin it with ~"
+                )
+            value = root / value if root else value.absolute()
+        result[name] = value
     return result
 
 
