@@ -6,22 +6,25 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from looper.backoff import Backoff as Backoff
     from looper.cli.script import main as main
+    from looper.delivery.claim import Claim as Claim
+    from looper.delivery.claim import current_claim as current_claim
+    from looper.delivery.helper import next_for_delivery as next_for_delivery
+    from looper.delivery.holder import Counts as Counts
     from looper.errors import ClaimLost as ClaimLost
     from looper.errors import ConfigError as ConfigError
     from looper.errors import GiveUp as GiveUp
     from looper.errors import LooperError as LooperError
     from looper.errors import Postpone as Postpone
+    from looper.ledger.reports import Failure as Failure
+    from looper.ledger.reports import Status as Status
     from looper.loop import AGAIN as AGAIN
     from looper.loop import Looper as Looper
     from looper.loop import run_all as run_all
-    from looper.outbox.claim import Claim as Claim
-    from looper.outbox.claim import current_claim as current_claim
-    from looper.outbox.helper import next_for_delivery as next_for_delivery
-    from looper.outbox.outbox import Outbox as Outbox
-    from looper.outbox.spec import Flag as Flag
+    from looper.outbox import Outbox as Outbox
     from looper.schedule.scheduler import Scheduler as Scheduler
     from looper.schedule.timing import cron as cron
     from looper.schedule.timing import every as every
+    from looper.table.spec import Flag as Flag
     from looper.tasks.at import AtError as AtError
     from looper.tasks.offloading import offload as offload
     from looper.tasks.registry import task as task
@@ -36,25 +39,28 @@ _HOMES = {
     "AGAIN": "loop",
     "AtError": "tasks.at",
     "Backoff": "backoff",
-    "Claim": "outbox.claim",
+    "Claim": "delivery.claim",
     "ClaimLost": "errors",
     "ConfigError": "errors",
-    "Flag": "outbox.spec",
+    "Counts": "delivery.holder",
+    "Failure": "ledger.reports",
+    "Flag": "table.spec",
     "GiveUp": "errors",
     "Looper": "loop",
     "LooperError": "errors",
-    "Outbox": "outbox.outbox",
+    "Outbox": "outbox",
     "Postpone": "errors",
     "Scheduler": "schedule.scheduler",
+    "Status": "ledger.reports",
     "TaskStatus": "tasks.status",
     "TaskWorker": "tasks.worker",
     "Worker": "worker.worker",
     "cron": "schedule.timing",
-    "current_claim": "outbox.claim",
+    "current_claim": "delivery.claim",
     "declare_tasks": "tasks.schema",
     "every": "schedule.timing",
     "main": "cli.script",
-    "next_for_delivery": "outbox.helper",
+    "next_for_delivery": "delivery.helper",
     "offload": "tasks.offloading",
     "run_all": "loop",
     "task": "tasks.registry",

@@ -1,7 +1,7 @@
 """Checks for the values that users pass, so that every option fails in the same words."""
 
 import math
-from datetime import UTC, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 from looper.errors import ConfigError
@@ -36,12 +36,14 @@ def seconds(name: str, value: object, *, least: float = 0) -> float:
 
 
 def zone(timezone: str | tzinfo) -> tzinfo:
-    """Return the time zone of this name."""
+    """Return the time zone of this name, or of an offset such as `+05:30`."""
     if isinstance(timezone, tzinfo):
         # A pytz zone gives wrong offsets when it is attached in the standard way.
         name = getattr(timezone, "zone", None)
         return ZoneInfo(name) if name else timezone
     try:
+        if timezone[:1] in ("+", "-"):
+            return datetime.strptime(timezone, "%z").tzinfo or UTC
         return UTC if timezone == "UTC" else ZoneInfo(timezone)
     except (KeyError, ValueError, TypeError, OSError):
         raise ConfigError(

@@ -3,31 +3,34 @@
 import asyncio
 import contextlib
 import contextvars
-import sys
+import os
+import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
+from sqlalchemy import Connection, Engine
 from sqlalchemy.orm import Session, scoped_session
 
 from looper.aio import EventLoop
 from looper.control import Control, control_of
+from looper.db.borrowed import BorrowedConnection
+from looper.db.resolve import source_of
+from looper.db.transaction import ORDINARY
+from looper.db.types import UserRow
+from looper.delivery.claim import Claim
+from looper.delivery.helper import take
+from looper.delivery.holder import Counts, Holder
+from looper.delivery.outcome import instant_of
 from looper.errors import GiveUp, Postpone
 from looper.loop import lifecycle
-from looper.outbox import instants
-from looper.outbox.claim import Claim, current
-from looper.outbox.helper import take
-from looper.outbox.keeper import Keeper
-from looper.outbox.ledger import Ledger
-from looper.outbox.link import Link
 from looper.worker.handler import Handler
-from looper.worker.run import Counts
-from looper.worker.settings import bind_of, handler_of, is_async, outbox_of
+from looper.worker.settings import database_of, handler_of, is_async, outbox_of
 from looper.worker.worker import Worker
 
 
 def drain(
-    worker: Worker, *, db: Any = None, now: datetime | None = None, raise_errors: bool = True
+    worker: Worker, *, db: object = None, now: datetime | None = None, raise_errors: bool = True
 ) -> Counts:
     """Deliver the rows that are due, on this thread, and return the counts.
 
@@ -38,56 +41,79 @@ def drain(
         now: The time to take as the present. By default `time.time()`, frozen or not.
         raise_errors: Raise a handler's exception here, after recording the failure.
     """
-    outbox, handler = outbox_of(worker), handler_of(worker)
     with contextlib.ExitStack() as stack:
+        bind, scope = database_of(worker, db)
         if isinstance(db, Session | scoped_session):
             db.flush()
             stack.callback(db.expire_all)  # or its objects would still look undelivered
-            db = db.connection(bind_arguments={"mapper": outbox.mapper})
-        clock = None if now is None else lambda: instants.instant(now, outbox.zone)
-        link = stack.enter_context(contextlib.closing(Link(bind_of(worker, db), clock)))
-        worker._prepare(link)
-        keeper = Keeper(Ledger(link, outbox))
-        keeper.on_failure = handler.on_failure
-        if asyncio._get_running_loop() is None:  # an async test's own loop is busy calling us
+            bind = db.connection(bind_arguments={"mapper": outbox_of(worker).mapper})
+        run = _Run(worker, bind)
+        stack.callback(run.transactor.close)
+        holder = scope.run(run.open, now)
+        stack.callback(holder.recorder.failures.log_counts, now=True)
+        if not _in_event_loop():  # an async test's own loop is busy calling us
             control_of(worker).event_loop = _Inline()
         control = stack.enter_context(lifecycle(worker, signals=False))
-        while worker.running and (claims := take(keeper, 1)):
-            error = _deliver(claims[0], handler, keeper, control)
+        while worker.running and (claims := scope.run(take, holder, 1)):
+            error = run.deliver(claims[0], control)
             if error and raise_errors and not isinstance(error, GiveUp | Postpone):
                 raise error
-        return Counts.of(keeper)
+        return holder.counts()
 
 
-def _deliver(claim: Claim[Any], handler: Handler, keeper: Keeper, control: Control) -> Any:
-    """Returns the exception, if the attempt failed."""
-    before, error, row = Counts.of(keeper), None, None
+class _Run:
+    """One call to `drain`. It is its holder's `Events`."""
+
+    def __init__(self, worker: Worker, bind: Engine | Connection) -> None:
+        self._worker = worker
+        self._handler: Handler = replace(handler_of(worker), source=source_of(bind.engine))
+        self._now: float | None = None
+        self._error: BaseException | None = None
+        self.transactor = BorrowedConnection(bind, lambda: self._now or time.time())
+
+    def open(self, now: datetime | None) -> Holder:
+        self._worker._prepare(self.transactor, ORDINARY)
+        holder = Holder(self.transactor, outbox_of(self._worker), self)
+        self._now = now and instant_of(now, holder.ledger)
+        return holder
+
+    def deliver(self, claim: Claim[UserRow], control: Control) -> BaseException | None:
+        """Returns the exception, if the attempt failed."""
+        self._error = None
+        with contextlib.suppress(Exception, SystemExit, asyncio.CancelledError), claim as row:
+            if is_async(self._handler.deliver):
+                control.call(self._handler.call_async, row)
+            else:
+                self._handler.call(row, control)
+        return self._error
+
+    def recorded(self) -> None:
+        pass
+
+    def failed(self, row: UserRow, error: BaseException, parked: bool) -> None:
+        self._error = error
+        self._handler.on_failure(row, error, parked)
+
+    def failed_later(self, error: BaseException, parked: bool) -> None:
+        self.failed(None, error, parked)
+
+
+def _in_event_loop() -> bool:
     try:
-        with claim as row:
-            try:
-                if is_async(handler.deliver):
-                    control.call(handler.call_async, row)
-                else:
-                    handler.call(row, control)
-            finally:
-                ticket = current.get()
-                error = sys.exception() or (ticket and ticket.error)
-    except Exception as raised:
-        error = raised
-    after = Counts.of(keeper)
-    if (after.failed, after.parked) == (before.failed, before.parked):
-        return None
-    handler.on_failure(row, error, after.parked > before.parked)
-    return error
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Inline(EventLoop):
     """Runs each coroutine to its end on the calling thread, all on one event loop."""
 
     def __init__(self) -> None:
+        self.pid, self.lent = os.getpid(), False
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
-    def _start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _start(self, coroutine: Coroutine[object, object, None]) -> None:
         self._runner.run(coroutine, context=contextvars.copy_context())
 
     def close(self) -> None:

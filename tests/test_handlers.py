@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from looper import ConfigError, Outbox, Postpone, Worker, current_claim
-from looper.worker.run import Counts
+from looper import Counts
 from tests.support import eventually, utc
 
 pytestmark = pytest.mark.only("sqlite")

@@ -24,8 +24,8 @@ from sqlalchemy import (
 )
 
 from looper import Backoff, ClaimLost, Flag, GiveUp, Outbox, Worker, next_for_delivery
-from looper.outbox.schema import ERROR_LIMIT
-from looper.worker.run import Counts
+from looper.ledger.schema import ERROR_LIMIT
+from looper import Counts
 from tests.support import LEDGER, Time, deliver_all, effects, eventually, keys, mailings, utc
 
 

@@ -16,7 +16,7 @@ from sqlalchemy.orm.exc import DetachedInstanceError
 
 from looper import Flag, Outbox, Worker, current_claim, next_for_delivery
 from looper.outbox import claiming, taking
-from looper.outbox.ledger import Ledger
+from looper.ledger.ledger import Ledger
 from looper.outbox.private import PrivateLink
 from looper.worker import dispatcher
 from tests.benchmarks.harness import fill

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 from looper import Backoff, GiveUp, Outbox, Postpone
 from looper.outbox import settling
 from looper.outbox.claiming import Claimer
-from looper.outbox.ledger import Ledger
+from looper.ledger.ledger import Ledger
 from looper.outbox.link import Link
 from looper.outbox.outcomes import DELIVERED, RELEASED, outcome_of
 from looper.outbox.revisit import SUSPECT

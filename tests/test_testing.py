@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from looper import GiveUp, Outbox, Postpone, Worker, current_claim
 from looper.testing import drain
-from looper.worker.run import Counts
+from looper import Counts
 from tests.support import Base, Mailing, effects, utc
 
 

@@ -7,7 +7,7 @@ from sqlalchemy import make_url
 
 from looper import Outbox, Worker
 from looper.outbox import samples
-from looper.outbox.outbox import inspecting
+from looper.outbox import inspecting
 from looper.outbox.wakeups import notify_ddl
 from tests.benchmarks.harness import fill, park
 from tests.support import eventually, utc

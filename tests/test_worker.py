@@ -13,7 +13,7 @@ from sqlalchemy import Column, ForeignKey, Integer, create_engine, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from looper import Backoff, GiveUp, Outbox, Postpone, Worker, current_claim
-from looper.worker.run import Counts
+from looper import Counts
 from tests.support import Mailing, effects, eventually, mailings, utc
 
 

@@ -86,9 +86,10 @@ def _following(
 def _due(worker: "Worker") -> int:
     from sqlalchemy.exc import DBAPIError
 
-    from looper.worker.settings import bind_of, outbox_of
+    from looper.ledger import reports
+    from looper.worker.settings import inspect_table
 
     try:
-        return outbox_of(worker).status(bind_of(worker)).due
+        return inspect_table(worker, reports.status).due
     except (DBAPIError, LooperError, OSError):
         return 0  # the worker will meet the same trouble, and deal with it

@@ -7,8 +7,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -31,8 +31,14 @@ from looper.hosting.config.options import flag
 from looper.hosting.process import targets
 
 if TYPE_CHECKING:
-    from looper.outbox.ledger import Ledger
-    from looper.outbox.reports import Failure
+    from looper.db.transaction import Transaction
+    from looper.ledger.ledger import Ledger
+    from looper.ledger.reports import Failure
+    from looper.outbox import Outbox
+    from looper.worker.worker import Worker
+
+T = TypeVar("T")
+Given = str | None  # the value of an option
 
 _KEYS_SHOWN = 10
 _DESCRIBING = {
@@ -43,12 +49,14 @@ _DESCRIBING = {
     "flag": ("COLUMN", "A flag or status column, in place of that."),
     "pending": ("VALUE", "The flag's value for a row that waits."),
     "done": ("VALUE", "The flag's value for a delivered row."),
+    "running": ("VALUE", "The flag's value while your own code sends a row."),
+    "version": ("COLUMN", "The column whose change makes a row run again."),
     "where": ("SQL", "Only rows that match."),
-    "timezone": ("ZONE", "The zone of times that are stored without one (UTC)."),
+    "timezone": ("ZONE", "The zone of times that are stored without one."),
 }
 _AS_OPTIONS = (
     "here those are --scheduled-at COLUMN (or ''), --delivered-at COLUMN, "
-    "and --flag COLUMN with --pending and --done"
+    "--flag COLUMN with --pending and --done, and --timezone ZONE"
 )
 
 
@@ -71,14 +79,14 @@ def table() -> None:
 @click.argument("words", metavar="[TARGET]", nargs=-1)
 @_with_table
 @json_option
-def status(words: Sequence[str], as_json: bool, **options: Any) -> None:
+def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
     """Show counts, lag, who holds what, and a missing index."""
-    from looper.outbox import reports
+    from looper.ledger import reports
 
-    with _opened(words, options, keys=False) as (ledger, _):
-        counts = vars(ledger.link.run(lambda tx: reports.status(ledger, tx)))
-        holders = ledger.link.run(lambda tx: reports.holders(ledger, tx))
-    index = None if ledger.sql.table.indexed() else f"{ledger.sql.table.index_ddl()};"
+    ledger, counts, holders = _Named(words, described, keys=False).inspect(
+        lambda ledger, tx: (ledger, vars(reports.status(ledger, tx)), reports.holders(ledger, tx))
+    )
+    index = None if ledger.target.table.indexed else f"{ledger.target.index_ddl()};"
     if as_json:
         return say_json(
             {"table": ledger.label, **counts, "holders": holders, "missing_index": index}
@@ -102,18 +110,21 @@ def status(words: Sequence[str], as_json: bool, **options: Any) -> None:
     metavar="N",
     help="List at most this many (100, or with --json all).",
 )
-def failed(words: Sequence[str], as_json: bool, limit: int | None, **options: Any) -> None:
+def failed(words: Sequence[str], as_json: bool, limit: int | None, **described: Given) -> None:
     """List failed rows, parked ones first. With keys, show their whole tracebacks."""
-    from looper.outbox import reports
+    from looper.ledger import reports
 
-    with _opened(words, options) as (ledger, texts):
-        keys, unknown = _find(ledger, texts)
-        limit = limit or (None if as_json or texts else 100)
-        rows = []
-        if keys or not texts:
-            rows = ledger.link.run(
-                lambda tx: reports.failures(ledger, tx, keys, limit and limit + 1)
-            )
+    named = _Named(words, described)
+    texts = named.keys
+    limit = limit or (None if as_json or texts else 100)
+
+    def look(ledger: "Ledger", tx: "Transaction") -> tuple[str, list["Failure"], list[str]]:
+        keys, unknown = _find(ledger, tx, texts)
+        wanted = keys or not texts
+        rows = reports.failures(ledger, tx, keys, limit and limit + 1) if wanted else []
+        return ledger.label, rows, unknown
+
+    label, rows, unknown = named.inspect(look)
     if as_json:
         say_json([vars(row) for row in rows[:limit]])
     elif texts:
@@ -123,109 +134,125 @@ def failed(words: Sequence[str], as_json: bool, limit: int | None, **options: An
         _list(rows[:limit])
         if limit and len(rows) > limit:
             say(f"These are the first {limit}; see --limit.")
-    _refuse(ledger, unknown)
+    _refuse(label, unknown)
 
 
 @table.command()
 @click.argument("words", metavar="[TARGET] KEY...", nargs=-1)
 @_with_table
 @click.option("--all", "every", is_flag=True, help="Every failed row.")
-def retry(words: Sequence[str], every: bool, **options: Any) -> None:
+def retry(words: Sequence[str], every: bool, **described: Given) -> None:
     """Make failed rows start afresh. Write keys as `failed` lists them."""
-    from looper.outbox import reports
+    from looper.ledger import reports
 
-    with _opened(words, options) as (ledger, texts):
-        if every == bool(texts):
-            raise click.UsageError("give either the keys to retry, or --all")
-        keys, unknown = _find(ledger, texts)
-        if keys or every:  # no keys would mean all
-            count = ledger.link.run(lambda tx: reports.retry(ledger, tx, keys))
-            say(f"{count} row(s) will be retried")
-    _refuse(ledger, unknown)
+    named = _Named(words, described)
+    if every == bool(named.keys):
+        raise click.UsageError("give either the keys to retry, or --all")
+
+    def retry_them(ledger: "Ledger", tx: "Transaction") -> tuple[str, int, list[str]]:
+        keys, unknown = _find(ledger, tx, named.keys)
+        return ledger.label, reports.retry(ledger, tx, None if every else keys), unknown
+
+    label, count, unknown = named.inspect(retry_them)
+    if count or not unknown:
+        say(f"{count} row(s) will be retried")
+    _refuse(label, unknown)
 
 
 @table.command()
 @click.argument("words", metavar="[TARGET]", nargs=-1)
 @_with_table
 @json_option
-def schema(words: Sequence[str], as_json: bool, **options: Any) -> None:
-    """Print the DDL for the ledger, the index and PostgreSQL's notify trigger."""
-    from looper.outbox.wakeups import notify_ddl
-
-    with _opened(words, options, keys=False) as (ledger, _):
-        description = ledger.sql.table
-        ddl = {"ledger": ledger.ddl(), "index": description.index_ddl()}
-        trigger = notify_ddl(ledger)
+def schema(words: Sequence[str], as_json: bool, **described: Given) -> None:
+    """Print the DDL for the ledger, the index and any notify trigger."""
+    target = _Named(words, described, keys=False).inspect(lambda ledger, tx: ledger.target)
+    ddl = {"ledger": target.ledger_ddl(), "index": target.index_ddl()}
+    trigger = target.trigger_ddl()
     if as_json:
         return say_json(ddl | {"trigger": trigger})
     click.echo(f"-- The ledger. A worker creates it if it may.\n{ddl['ledger']};\n")
-    known = " The table has one that serves already." if description.indexed() else ""
+    known = " The table has one that serves already." if target.table.indexed else ""
     click.echo(f"-- The index that finds due rows.{known}\n{ddl['index']};")
     if trigger:
         click.echo(f"\n-- Optional: wakes workers as soon as a row arrives.\n{trigger};")
 
 
-@contextlib.contextmanager
-def _opened(
-    words: Sequence[str], options: dict[str, Any], *, keys: bool = True
-) -> Iterator[tuple["Ledger", Sequence[str]]]:
+class _Named:
     """The table that the command line names, and the keys that follow."""
-    from sqlalchemy.exc import DBAPIError
 
-    from looper.outbox.outbox import inspecting
+    def __init__(
+        self, words: Sequence[str], described: dict[str, Given], *, keys: bool = True
+    ) -> None:
+        self._given = {n: value for n in _DESCRIBING if (value := described[n]) is not None}
+        self._target = None
+        if words and not (self._given or script()):
+            self._target, *words = words
+        if words and not keys:
+            raise click.UsageError(f"unexpected {words[0]!r}; give one TARGET, or --db and --table")
+        if not (self._given or self._target or script()):
+            raise click.UsageError("give a TARGET, or --db URL and --table NAME")
+        self.keys = words
 
-    given = {name: options[name] for name in _DESCRIBING if options[name] is not None}
-    target = None
-    if words and not (given or script()):
-        target, *words = words
-    if words and not keys:
-        raise click.UsageError(f"unexpected {words[0]!r}; give one TARGET, or --db and --table")
-    if not (given or target or script()):
-        raise click.UsageError("give a TARGET, or --db URL and --table NAME")
-    try:
-        outbox, db = _described(**given) if given else _of_target(target)
-        with inspecting(outbox, db) as ledger:
-            yield ledger, words
-    except DBAPIError as error:
-        raise LooperError(f"can't use the database: {log.summary(error.orig or error)}") from None
-    except ConfigError as error:
-        if given and re.search(r"(Outbox|Flag)\(", str(error)):  # a remedy that is in Python
-            raise ConfigError(f"{error}; {_AS_OPTIONS}") from None
-        raise
+    def inspect(self, report: Callable[["Ledger", "Transaction"], T]) -> T:
+        from sqlalchemy.exc import DBAPIError
+
+        from looper.db.errors import reason
+        from looper.outbox import inspect
+        from looper.worker.settings import inspect_table
+
+        try:
+            if self._given:
+                return inspect(*_described(self._given), report)
+            # What the application prints must not end up in the JSON or the DDL.
+            with contextlib.redirect_stdout(sys.stderr):
+                return inspect_table(_load(self._target), report)
+        except DBAPIError as error:
+            raise LooperError(f"can't use the database: {reason(error)}") from None
+        except ConfigError as error:
+            if self._given and re.search(r"(Outbox|Flag)\(", str(error)):  # a remedy in Python
+                raise ConfigError(f"{error}; {_AS_OPTIONS}") from None
+            raise
 
 
-def _described(**given: Any) -> tuple[Any, str]:
-    from looper.outbox.outbox import Outbox
-    from looper.outbox.spec import Flag
+def _described(given: dict[str, str]) -> tuple["Outbox[Any]", str]:
+    from looper.outbox import Outbox
+    from looper.table.spec import Flag
 
-    db = given.pop("db", None) or os.environ.get("LOOPER_DB")
+    db = given.get("db") or os.environ.get("LOOPER_DB")
     if not db or "table" not in given:
         raise click.UsageError("give both --db URL and --table NAME, or only a TARGET")
-    values = {name: given.pop(name) for name in ("pending", "done") if name in given}
-    if "flag" in given:
-        values = {n: int(v) if re.fullmatch(r"0|-?[1-9]\d*", v) else v for n, v in values.items()}
-        given["delivered"] = Flag(given.pop("flag"), **values)
-    elif values:
+    values = {n: _flag_value(given[n]) for n in ("pending", "done", "running") if n in given}
+    if values and "flag" not in given:
         raise click.UsageError("--pending and --done need --flag COLUMN")
-    if given.get("scheduled_at") == "":
-        given["scheduled_at"] = None
-    return Outbox(**given), db
+    outbox: Outbox[Any] = Outbox(
+        given["table"],
+        scheduled_at=given.get("scheduled_at", "scheduled_at") or None,
+        delivered_at=given.get("delivered_at"),
+        delivered=Flag(given["flag"], **values) if "flag" in given else None,
+        where=given.get("where"),
+        timezone=given.get("timezone"),
+        version=given.get("version"),
+    )
+    return outbox, db
 
 
-def _of_target(target: str | None) -> tuple[Any, Any]:
-    from looper.worker.settings import bind_of, outbox_of
+def _flag_value(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"0|-?[1-9]\d*", text) else text
+
+
+def _load(target: str | None) -> "Worker":
+    from looper.worker.settings import database_of
 
     settings = the_one(target)
     targets.enter(settings)
-    # What the application prints on import must not end up in the JSON or the DDL.
-    with contextlib.redirect_stdout(sys.stderr):
-        try:
-            worker = targets.as_worker(targets.load(settings))
-            return outbox_of(worker), bind_of(worker)
-        except LooperError:
-            raise
-        except Exception as error:
-            raise LooperError(f"can't load {settings.name}:\n{log.trace(error)}") from None
+    try:
+        worker = targets.as_worker(targets.load(settings))
+        database_of(worker)  # its `db` may be a function, which fails as an import would
+    except LooperError:
+        raise
+    except Exception as error:
+        raise LooperError(f"can't load {settings.name}:\n{log.trace(error)}") from None
+    return worker
 
 
 def _text(key: Any) -> str:
@@ -237,20 +264,20 @@ def _text(key: Any) -> str:
     return line.getvalue()
 
 
-def _find(ledger: "Ledger", texts: Sequence[str]) -> tuple[list[Any], list[str]]:
+def _find(ledger: "Ledger", tx: "Transaction", texts: Sequence[str]) -> tuple[list[Any], list[str]]:
     """The keys that these texts stand for, and the texts that stand for none."""
-    from looper.outbox import reports
+    from looper.ledger import reports
 
-    waiting = ledger.link.run(lambda tx: reports.waiting(ledger, tx)) if texts else []
+    waiting = reports.waiting(ledger, tx) if texts else []
     known = {_text(key): key for key in waiting}
     return [known[t] for t in texts if t in known], [t for t in texts if t not in known]
 
 
-def _refuse(ledger: "Ledger", unknown: Sequence[str]) -> None:
+def _refuse(label: str, unknown: Sequence[str]) -> None:
     if unknown:
         raise LooperError(
-            f"{ledger.label} has no failed row {', '.join(map(repr, unknown))}; "
-            "one that you have edited starts afresh by itself, "
+            f"{label} has no failed row {', '.join(map(repr, unknown))}; "
+            "one that you have rescheduled starts afresh by itself, "
             "and `looper table failed` lists the rest"
         )
 

@@ -11,10 +11,10 @@ from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
 from sqlalchemy import URL, Engine, NullPool, create_engine
 
+from looper.db.resolve import BORROWED, Source, owned
 from looper.django import upkeep
 from looper.errors import ConfigError
-from looper.outbox.engines import BORROWED, Source, owned
-from looper.outbox.spec import Spec
+from looper.table.spec import Spec
 
 _ALIAS = "looper_alias"
 

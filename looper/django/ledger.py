@@ -8,8 +8,8 @@ from django.db.models import Model
 
 from looper.django.connections import borrow
 from looper.django.outboxes import outbox
-from looper.outbox.outbox import inspecting
-from looper.outbox.spec import Flag
+from looper.outbox import inspect
+from looper.table.spec import Flag
 
 
 class CreateLedger(Operation):
@@ -75,7 +75,8 @@ class CreateLedger(Operation):
         with (
             transaction.atomic(alias),  # on MySQL a migration has none, and savepoints need one
             borrow(editor.connection).connect() as connection,
-            inspecting(box, connection) as ledger,
         ):
-            statement = ledger.ddl() if create else f"DROP TABLE IF EXISTS {ledger.sql.ledger}"
+            target = inspect(box, connection, lambda ledger, tx: ledger.target)
+        name = target.table.dialect.catalog.name_of(target.ledger)
+        statement = target.ledger_ddl() if create else f"DROP TABLE IF EXISTS {name}"
         editor.execute(statement, None)

@@ -22,13 +22,13 @@ from sqlalchemy import (
 from sqlalchemy.types import NullType, TypeEngine
 
 from looper.backoff import Backoff
+from looper.db.transaction import escape
 from looper.django import conditions
 from looper.django.connections import Wrapper, alias_of, wrapper_for
 from looper.errors import ConfigError
 from looper.options import Duration
-from looper.outbox.dialects.base import escape
-from looper.outbox.outbox import Outbox
-from looper.outbox.spec import Flag, Reader
+from looper.outbox import Outbox
+from looper.table.spec import Flag, Reader
 
 M = TypeVar("M", bound=Model)
 
@@ -41,6 +41,7 @@ def outbox(
     delivered_at: str | None = None,
     delivered: Flag | None = None,
     where: Q | str | None = None,
+    version: str | None = None,
     lease: Duration = 30,
     max_attempts: int = 25,
     backoff: Backoff | None = None,
@@ -55,6 +56,7 @@ def outbox(
             By default `delivered_at`.
         delivered: A `Flag` that names a field, in place of `delivered_at`.
         where: Deliver only rows that match this `Q` or SQL text. Write the present as `Now()`.
+        version: A row runs again if, and only if, this field changed since it was claimed.
         lease: How long after its worker's death a row is given to another.
         max_attempts: How often a row is tried before it is parked.
         backoff: The waits between attempts.
@@ -74,6 +76,7 @@ def outbox(
         model,
         using or router.db_for_write(model),
         where=where,
+        version=version and _column(model, version, "version"),
         scheduled_at=scheduled_at and _column(model, scheduled_at, "scheduled_at"),
         delivered_at=delivered_at,
         delivered=delivered,
@@ -92,6 +95,7 @@ class ModelOutbox(Outbox[M]):
         alias: str,
         *,
         where: Q | str | None,
+        version: str | None,
         scheduled_at: str | None,
         delivered_at: str | None,
         delivered: Flag | None,
@@ -109,6 +113,7 @@ class ModelOutbox(Outbox[M]):
             delivered_at=delivered_at,
             delivered=delivered,
             where=None if isinstance(where, Q) else where,
+            version=version,
             timezone=wrapper_for(alias).timezone_name,
             lease=lease,
             max_attempts=max_attempts,

@@ -12,7 +12,7 @@ from looper.schedule.job import Job, details
 from looper.schedule.timing import Timing, check_none_lost, timing_of
 
 if TYPE_CHECKING:
-    from looper.outbox.engines import Database
+    from looper.db.resolve import Database
 
 
 class Scheduler(Looper):

@@ -14,12 +14,12 @@ from sqlalchemy import select
 from looper import log
 from looper.backoff import Backoff
 from looper.control import control_of
+from looper.ledger.ledger import Ledger
 from looper.loop import Looper
 from looper.options import Duration
+from looper.outbox import Outbox
 from looper.outbox.claim import current
-from looper.outbox.ledger import Ledger
 from looper.outbox.link import Link, Tx
-from looper.outbox.outbox import Outbox
 from looper.schedule.job import Job, details
 from looper.tasks import creation, store
 from looper.tasks.schema import JOB_PREFIX, aware, calls, check_name, lock_for, tasks

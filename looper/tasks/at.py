@@ -14,8 +14,8 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
 from looper import log
+from looper.db.resolve import resolve, single_connection
 from looper.errors import ConfigError, LooperError
-from looper.outbox.engines import resolve, single_connection
 from looper.tasks import creation, store
 from looper.tasks.registry import Task
 from looper.tasks.status import look_up

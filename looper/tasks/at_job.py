@@ -11,10 +11,10 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import IntegrityError
 
 from looper.backoff import Backoff
+from looper.db.resolve import resolve
 from looper.errors import LooperError
-from looper.outbox.engines import resolve
-from looper.outbox.ledger import Ledger
-from looper.outbox.outbox import Outbox
+from looper.ledger.ledger import Ledger
+from looper.outbox import Outbox
 from looper.tasks import at, creation, store
 from looper.tasks.registry import registered
 from looper.tasks.schema import calls, tasks

@@ -9,10 +9,10 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
 from looper import log
+from looper.db.resolve import single_connection
 from looper.errors import ConfigError
 from looper.outbox.dialects import dialect_for
 from looper.outbox.dialects.base import Trouble, raw
-from looper.outbox.engines import single_connection
 from looper.outbox.link import Link
 from looper.tasks.schema import NAME, ledger, tasks
 

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 from sqlalchemy.exc import DisconnectionError
 
+from looper.db.resolve import owned, single_connection
 from looper.outbox.dialects import dialect_for
 from looper.outbox.dialects.base import raw
-from looper.outbox.engines import owned, single_connection
 from looper.outbox.link import Link, Tx
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from uuid import UUID
 
 from looper import options
+from looper.db.resolve import Database
 from looper.errors import ConfigError
 from looper.options import Duration
-from looper.outbox.engines import Database
 from looper.tasks import arguments, store
 from looper.tasks import at as unix_at
 from looper.tasks.registry import task_of

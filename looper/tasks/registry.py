@@ -11,7 +11,7 @@ from looper.backoff import Backoff
 from looper.errors import ConfigError
 from looper.loop import check_callable
 from looper.options import Duration
-from looper.outbox.spec import Spec
+from looper.table.spec import Spec
 from looper.tasks import closures, schema
 from looper.tasks.naming import Home, home_of, namespace_of
 

@@ -22,7 +22,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import mysql
 
 from looper.errors import ConfigError
-from looper.outbox.outbox import Outbox
+from looper.outbox import Outbox
 
 NAME = "looper_tasks"
 MAX_NAME = 200

@@ -6,10 +6,10 @@ from typing import Literal
 
 from sqlalchemy import Connection, Engine, select
 
+from looper.db.resolve import Database
 from looper.errors import ConfigError
+from looper.ledger.schema import PARKED, unpack_error
 from looper.outbox.dialects.sqlite import SQLite
-from looper.outbox.engines import Database
-from looper.outbox.schema import PARKED, unpack_error
 from looper.tasks import creation, store
 from looper.tasks.schema import aware, clock, ledger, tasks
 

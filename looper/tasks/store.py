@@ -10,10 +10,10 @@ from sqlalchemy import URL, Connection, Engine, func, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
+from looper.db.resolve import resolve
+from looper.ledger.schema import PARKED
 from looper.outbox.dialects.base import Trouble, raw
-from looper.outbox.engines import resolve
 from looper.outbox.link import Busy, Link, Tx
-from looper.outbox.schema import PARKED
 from looper.tasks import creation, direct
 from looper.tasks.schema import JOB_PREFIX, NAME, aware, clock, ledger, tasks
 

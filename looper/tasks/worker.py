@@ -11,14 +11,14 @@ from sqlalchemy.exc import DBAPIError
 
 from looper import log, options
 from looper.control import control_of
+from looper.db.resolve import Database
 from looper.errors import ConfigError
+from looper.ledger.ledger import Ledger
 from looper.options import Duration
-from looper.outbox.engines import Database
-from looper.outbox.ledger import Ledger
+from looper.outbox import Outbox
 from looper.outbox.link import Busy, Link
-from looper.outbox.outbox import Outbox
 from looper.outbox.outcomes import PerRow
-from looper.outbox.spec import Spec
+from looper.table.spec import Spec
 from looper.tasks import arguments, creation, discovery, store
 from looper.tasks.registry import Task, registered, task_of
 from looper.tasks.schema import calls

@@ -4,24 +4,24 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from looper.control import Control
+from looper.db.resolve import Source
+from looper.db.types import UserRow, Value
 from looper.errors import GiveUp
-from looper.outbox.engines import Source
 
 
 @dataclass(frozen=True)
 class Handler:
     """The user's side of a delivery."""
 
-    deliver: Callable[[Any], Any]
-    on_failure: Callable[[Any, Any, bool], None]
-    context: Callable[[], Any] | None
-    timeout: Callable[[Any], float | None] | None  # for a row; None if no row has one
+    deliver: Callable[[UserRow], Value]
+    on_failure: Callable[[UserRow, BaseException, bool], None]
+    context: Callable[[], Value] | None
+    timeout: Callable[[UserRow], float | None] | None  # for a row; None if no row has one
     source: Source | None = None
 
-    def call(self, row: Any, control: Control) -> None:
+    def call(self, row: UserRow, control: Control) -> None:
         """Deliver on this thread. What the handler leaves to await goes to the event loop."""
         if self.source:
             self.source.before_attempt()
@@ -32,11 +32,11 @@ class Handler:
             with self.context():
                 self._wait_for(self.deliver(row), row, control)
 
-    def _wait_for(self, result: Any, row: Any, control: Control) -> None:
+    def _wait_for(self, result: Value, row: UserRow, control: Control) -> None:
         if _unfinished(result):
             control.call(self._finish_in_time, result, row)
 
-    async def call_async(self, row: Any) -> None:
+    async def call_async(self, row: UserRow) -> None:
         if self.context is None and self.timeout is None:
             if self.source:
                 await self.source.before_async_attempt()
@@ -44,14 +44,14 @@ class Handler:
                 await _finish(result)
             return
         async with contextlib.AsyncExitStack() as stack:
-            context: Any = self.context() if self.context else contextlib.nullcontext()
+            context: Value = self.context() if self.context else contextlib.nullcontext()
             if hasattr(context, "__aenter__"):
                 await stack.enter_async_context(context)
             else:
                 stack.enter_context(context)
             await self._finish_in_time(self.deliver(row), row)
 
-    async def _finish_in_time(self, result: Any, row: Any) -> None:
+    async def _finish_in_time(self, result: Value, row: UserRow) -> None:
         import asyncio  # slow to import, and a threaded worker may never need it
 
         if self.source:
@@ -67,12 +67,12 @@ class Handler:
             raise TimeoutError(message) from error.__cause__
 
 
-async def _finish(result: Any) -> None:
+async def _finish(result: Value) -> None:
     while _unfinished(result):  # as after `return send(row)`, with no await
         result = await result
 
 
-def _unfinished(result: Any) -> bool:
+def _unfinished(result: Value) -> bool:
     if inspect.isawaitable(result):
         return True
     if inspect.isgenerator(result) or inspect.isasyncgen(result):

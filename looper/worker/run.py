@@ -3,54 +3,41 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
 
-from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
-from looper import log, options
-from looper.control import Control, control_of
-from looper.errors import ConfigError
+from looper import forks, log, options
+from looper.control import Details, control_of
+from looper.db.errors import Busy
+from looper.db.outage import Outage
+from looper.db.pool import OwnPool
+from looper.db.resolve import single_connection, source_of
+from looper.db.transaction import Deadline
+from looper.db.wakeups import Wakeups
+from looper.delivery.holder import Counts, Holder
+from looper.errors import ConfigError, LooperError
 from looper.loop import AGAIN, Next, call_hook, lifecycle
-from looper.outbox import wakeups
-from looper.outbox.engines import single_connection, source_of
-from looper.outbox.keeper import Keeper
-from looper.outbox.ledger import Ledger
-from looper.outbox.link import Busy
-from looper.outbox.outage import Outage
-from looper.outbox.private import PrivateLink
+from looper.worker import settings
 from looper.worker.dispatcher import Dispatcher
-from looper.worker.settings import bind_of, handler_of, is_async, outbox_of
-from looper.worker.slots import Slots, Threads
+from looper.worker.events import WorkerEvents
+from looper.worker.runners.base import Runner
+from looper.worker.runners.threads import ThreadRunner
+from looper.worker.settings import WorkerBase
 
-if TYPE_CHECKING:
-    from looper.worker.worker import Worker
-
-
-@dataclass(frozen=True)
-class Counts:
-    """How many outcomes of each kind a run recorded. `failed` leaves out rows that it parked."""
-
-    delivered: int = 0
-    failed: int = 0
-    postponed: int = 0
-    parked: int = 0
-
-    @classmethod
-    def of(cls, keeper: Keeper | None) -> "Counts":
-        return cls(**{name: keeper.counts[name] for name in vars(cls())}) if keeper else cls()
+_DRAIN_REFUSAL_SECONDS = 10
 
 
 class Run:
-    """One `run()` or `drain()` of a worker."""
+    """One `run()` or `drain()` of a worker. It owns the parts, and closes them in order."""
 
-    def __init__(self, worker: "Worker", *, drain: bool) -> None:
+    def __init__(self, worker: WorkerBase, *, drain: bool) -> None:
         self._worker, self._drain = worker, drain
-        self._control: Control = control_of(worker)
-        self._stack = contextlib.ExitStack()
-        self._keeper: Keeper | None = None
-        self._slots: Slots | None = None
+        self._control = control = control_of(worker)
+        self._deadline = Deadline(lock_wait=0.05, cancelled=lambda: control.stopping)
+        self._parts = contextlib.ExitStack()
+        self._holder: Holder | None = None
+        self._runner: Runner | None = None
         self._dispatcher: Dispatcher | None = None
         self._failures = 0
 
@@ -64,62 +51,84 @@ class Run:
 
     def _work(self) -> Counts:
         worker = self._worker
-        self._handler, self._outbox = handler_of(worker), outbox_of(worker)
-        self._engine: Engine = bind_of(worker).engine
-        self._handler = replace(self._handler, source=source_of(self._engine))
-        if single_connection(self._engine.url):
+        handler, self._outbox = settings.handler_of(worker), settings.outbox_of(worker)
+        bind, self._scope = settings.database_of(worker)
+        if single_connection(bind.engine.url):
             raise ConfigError(
                 "a Worker's threads can't share an in-memory SQLite database; "
                 "use a file or, in a test, looper.testing.drain(worker)"
             )
+        self._handler = replace(handler, source=source_of(bind.engine))
+        self._pool = OwnPool(bind.engine, self._outbox.lease, settings.finder_of(worker))
         self._sleep = options.seconds("sleep", worker.sleep)
-        self._outage = Outage(str(getattr(self._outbox.table, "__name__", self._outbox.table)))
+        self._label = str(getattr(self._outbox.table, "__name__", self._outbox.table))
+        self._outage = Outage(self._label)
         self._control.details = lambda: worker._describe(self._details())
-        with (
-            lifecycle(worker, stop_timeout=worker.stop_timeout, pass_signal_on=self._drain),
-            self._stack,
-        ):
-            # Before the loop counts as started, so that a mistake fails the start.
-            self._guarded(self._connect)
-            worker.loopme(self._turn, sleep=self._sleep)
-        return Counts.of(self._keeper)
+        with lifecycle(worker, stop_timeout=worker.stop_timeout, pass_signal_on=self._drain):
+            close = forks.skipped_in_children(self._parts.close)
+            try:
+                # Before the loop counts as started, so that a mistake fails the start.
+                self._guarded(self._connect)
+                worker.loopme(self._turn, sleep=self._sleep)
+            finally:
+                close()
+        return self._counts()
 
     def _connect(self) -> float:
-        worker, control, stack = self._worker, self._control, self._stack
-        link = PrivateLink(self._engine, self._outbox.lease)
-        with link.hurried(lambda seconds: control.stopping and seconds > 1):
-            worker._prepare(link)
-            ledger = Ledger(link, self._outbox)
-        stack.callback(link.close)
-        self._keeper = keeper = Keeper(ledger, self._outage)
-        stack.callback(keeper.shut_down)
-        kind: Callable[..., Slots] = Threads
-        if is_async(self._handler.deliver):
-            from looper.worker.tasks import Tasks  # asyncio is slow to import
-
-            kind = Tasks
-        self._slots = kind(worker.concurrency, self._handler, keeper, control)
-        stack.callback(self._slots.close)
-        keeper.on_settled = control.wake
-        keeper.on_failure = self._handler.on_failure
+        worker, control, parts = self._worker, self._control, self._parts
+        opening = replace(self._deadline, lock_wait=5)
+        worker._prepare(self._pool, opening)
+        events = WorkerEvents(self._handler, control)
+        holder = Holder(self._pool, self._outbox, events, outage=self._outage, deadline=opening)
+        self._holder = holder
+        parts.callback(self._pool.close)
+        parts.callback(events.close)
+        parts.callback(holder.leases.let_lapse)
+        parts.callback(holder.flush)
+        self._runner = self._runner_class()(worker.concurrency, self._handler, holder, control)
+        parts.callback(self._runner.close)
         if not self._drain:
-            stack.callback(wakeups.watch(keeper, control.wake))
-        self._dispatcher = Dispatcher(keeper, self._slots, control, worker.rate)
-        stack.callback(self._dispatcher.close)
+            parts.callback(self._watch(holder).close)
+        self._dispatcher = Dispatcher(
+            holder, self._runner, worker.rate, self._deadline, drain=self._drain
+        )
+        parts.callback(self._dispatcher.close)
         control.before_pause = self._dispatcher.take_back
         return 0
 
+    def _runner_class(self) -> type[Runner]:
+        if not settings.is_async(self._handler.deliver):
+            return ThreadRunner
+        from looper.worker.runners.tasks import TaskRunner  # asyncio is slow to import
+
+        return TaskRunner
+
+    def _watch(self, holder: Holder) -> Wakeups:
+        table, watcher = holder.ledger.target.table, self._pool.dialect.watcher
+
+        def wake() -> None:
+            if watcher and watcher.sees_every_write:
+                holder.search.note_write()
+            self._control.wake()
+
+        return Wakeups(self._pool, table.facts.schema, table.label, wake)
+
     def _step(self) -> float:
-        assert self._keeper and self._dispatcher
-        self._worker._chores(self._keeper.ledger)
-        return self._dispatcher.step(self._sleep, thorough=self._drain)
+        assert self._holder and self._dispatcher
+        self._worker._chores(self._holder.ledger)
+        return self._dispatcher.step(self._sleep)
 
     def _turn(self) -> object:
         self._control.woken = False
         delay = self._guarded(self._step if self._dispatcher else self._connect)
         if self._dispatcher and self._dispatcher.exhausted:
             return Next.DONE
-        if self._failures:
+        if self._drain and self._outage.refused_seconds > _DRAIN_REFUSAL_SECONDS:
+            message = (
+                f"the database goes on refusing to work on {self._label}: {self._outage.error}"
+            )
+            self._control.abort(LooperError(message))
+        elif self._failures:
             self._control.wait(delay)
         elif delay:
             self._control.rest(delay)
@@ -128,9 +137,9 @@ class Run:
     def _guarded(self, step: Callable[[], float]) -> float:
         """Wait out whatever is wrong with the database, and say so once."""
         try:
-            delay = step()
-        except (DBAPIError, Busy, OSError, ConfigError) as error:
-            if isinstance(error, ConfigError) and self._keeper is None:
+            delay = self._scope.run(step)
+        except (DBAPIError, LooperError, OSError) as error:
+            if isinstance(error, ConfigError) and self._holder is None:
                 raise
             if self._outage.failed("claim", error):
                 self._control.last_error = log.summary(error)
@@ -142,15 +151,17 @@ class Run:
         self._outage.passed("claim")
         return delay
 
-    def _details(self) -> dict[str, Any]:
-        slots = self._slots.slots if self._slots else []
-        running = [ticket for slot in slots if (ticket := slot.ticket)]
-        keys = [str(t.hold.keeper.ledger.rows.public_key(t.key)) for t in running]
-        since = self._outage.since
-        return vars(Counts.of(self._keeper)) | {
-            "running": keys,
-            "handled": sum(slot.finished for slot in slots),
-            "handler_seconds": sum(slot.seconds for slot in slots),
-            "overdue": len(self._slots.overdue()) if self._slots else 0,
+    def _counts(self) -> Counts:
+        return self._holder.counts() if self._holder else Counts()
+
+    def _details(self) -> Details:
+        runner, since = self._runner, self._outage.since
+        running = [attempt for slot in runner.slots if (attempt := slot.attempt)] if runner else []
+        handled, seconds = runner.totals() if runner else (0, 0)
+        return vars(self._counts()) | {
+            "running": [str(each.holder.ledger.public_key(each.key)) for each in running],
+            "handled": handled,
+            "handler_seconds": seconds,
+            "overdue": len(runner.overdue()) if runner else 0,
             "outage_seconds": None if since is None else time.monotonic() - since,
         }

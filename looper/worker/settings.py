@@ -1,24 +1,64 @@
 """Read and check a worker's options, whether passed or set in its class."""
 
 import contextlib
+import contextvars
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TypeVar
+
+from sqlalchemy import Connection, Engine
 
 from looper import log, options
-from looper.control import control_of
+from looper.control import Details, control_of
+from looper.db.resolve import resolve, unwrap
+from looper.db.scope import Scope, session_of
+from looper.db.transaction import Deadline, Transaction
+from looper.db.transactor import Transactor
+from looper.db.types import UserRow, Value
 from looper.errors import ConfigError
-from looper.loop import call_hook, check_callable
-from looper.outbox.engines import resolve
-from looper.outbox.outbox import Outbox, as_outbox
+from looper.ledger.ledger import Ledger
+from looper.loop import Looper, call_hook, check_callable
+from looper.options import Duration
+from looper.outbox import Outbox, as_outbox, run_report
 from looper.worker.handler import Handler
 
-if TYPE_CHECKING:
-    from looper.worker.worker import Worker
+T = TypeVar("T")
 
 MAX_CONCURRENCY = 10_000
+_NOTHING = contextlib.nullcontext()
 
 
-def option(worker: "Worker", name: str) -> Any:
+class WorkerBase(Looper):
+    """What a run needs of a `Worker`: its options, and the hooks of Looper's own subclasses."""
+
+    db: Value = None
+    table: Value = None
+    concurrency: int = 1
+    sleep: Duration = 1
+    timeout: Duration | None = None
+    rate: float | None = None
+    context: Value = None
+    stop_timeout: Duration | None = None
+
+    def _prepare(self, transactor: Transactor, deadline: Deadline) -> None:
+        """Called before the table is first looked at."""
+
+    def _chores(self, ledger: Ledger) -> None:
+        """Called before each round of claiming, where an outage is waited out."""
+
+    def _describe(self, details: Details) -> Details:
+        """What to tell a host, given what any worker would."""
+        return details
+
+    def _timeouts(self) -> Callable[[UserRow], float | None] | None:
+        """A function from a row to its timeout, or None if no row has one."""
+        if self.timeout is None:
+            return None
+        seconds = options.seconds("timeout", self.timeout)
+        return lambda row: seconds
+
+
+def option(worker: WorkerBase, name: str) -> Value:
     """Read an option. A function of no arguments in the class body is not a method."""
     value = getattr(worker, name)
     if inspect.ismethod(value) and value.__self__ is worker:
@@ -29,7 +69,7 @@ def option(worker: "Worker", name: str) -> Any:
     return value
 
 
-def check_options(worker: "Worker") -> None:
+def check_options(worker: WorkerBase) -> None:
     options.count("concurrency", worker.concurrency, most=MAX_CONCURRENCY)
     options.seconds("sleep", worker.sleep, least=0.001)
     if worker.timeout is not None:
@@ -40,10 +80,10 @@ def check_options(worker: "Worker") -> None:
         options.number("rate", worker.rate, least=1e-6)
     if worker.context is not None:
         check_callable("context", worker.context)
-    check_callable("deliver", worker.deliver)
+    check_callable("deliver", option(worker, "deliver"))
 
 
-def outbox_of(worker: "Worker") -> Outbox[Any]:
+def outbox_of(worker: WorkerBase) -> Outbox[UserRow]:
     if worker.table is None:
         raise ConfigError(f"{type(worker).__name__} has no table; pass one, or set `table = ...`")
     outbox = as_outbox(worker.table)
@@ -59,7 +99,7 @@ def outbox_of(worker: "Worker") -> Outbox[Any]:
     return outbox
 
 
-def handler_of(worker: "Worker") -> Handler:
+def handler_of(worker: WorkerBase) -> Handler:
     check_options(worker)
     deliver = option(worker, "deliver")
     if (
@@ -75,7 +115,7 @@ def handler_of(worker: "Worker") -> Handler:
     except TypeError as error:
         raise ConfigError(f"deliver must take one argument, the row ({error})") from None
 
-    def on_failure(row: Any, error: BaseException, parked: bool) -> None:
+    def on_failure(row: UserRow, error: BaseException, parked: bool) -> None:
         control_of(worker).last_error = log.summary(error)
         try:
             call_hook(worker, "on_failure", row, error, parked, around=lambda: entered(worker))
@@ -85,22 +125,45 @@ def handler_of(worker: "Worker") -> Handler:
     return Handler(deliver, on_failure, option(worker, "context"), worker._timeouts())
 
 
-def is_async(function: Any) -> bool:
+def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     )
 
 
-def bind_of(worker: "Worker", db: Any = None) -> Any:
-    """The worker's Engine or Connection. Flask's can only be found inside its context."""
-    db = option(worker, "db") if db is None else db
-    if db is None:
+def database_of(worker: WorkerBase, db: object = None) -> tuple[Engine | Connection, Scope]:
+    """The worker's Engine or Connection, and the scope of its transactions."""
+    outbox = outbox_of(worker)
+    given = option(worker, "db") if db is None else db
+    if given is None:
         raise ConfigError(f"{type(worker).__name__} has no db; pass one, or set `db = ...`")
-    with entered(worker) if callable(db) else contextlib.nullcontext():
-        return resolve(db, outbox_of(worker))
+    context = None if worker.context is None else lambda: entered(worker)
+    variables = contextvars.copy_context()
+    # Flask's engine can only be found inside its context.
+    with entered(worker) if callable(given) else _NOTHING:
+        found = unwrap(given)
+        bind = resolve(found, outbox)
+        session = session_of(found, orm=outbox.mapper is not None)
+    return bind, Scope(session, context, variables)
 
 
-def entered(worker: "Worker") -> Any:
+def bind_of(worker: WorkerBase) -> Engine | Connection:
+    bind, _ = database_of(worker)
+    return bind
+
+
+def finder_of(worker: WorkerBase) -> Callable[[], Engine] | None:
+    """How to find the engine again, if `db` is a function: its answer may have changed."""
+    return (lambda: bind_of(worker).engine) if callable(option(worker, "db")) else None
+
+
+def inspect_table(worker: WorkerBase, report: Callable[[Ledger, Transaction], T]) -> T:
+    """Run a report on the worker's table, as the worker sees it."""
+    bind, surroundings = database_of(worker)
+    return run_report(outbox_of(worker), bind, surroundings, report)
+
+
+def entered(worker: WorkerBase) -> contextlib.AbstractContextManager[object]:
     """The worker's context, unless it has none or an async one."""
     manager = None if worker.context is None else option(worker, "context")()
-    return manager if hasattr(manager, "__enter__") else contextlib.nullcontext()
+    return manager if isinstance(manager, contextlib.AbstractContextManager) else _NOTHING

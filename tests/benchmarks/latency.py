@@ -12,7 +12,7 @@ from sqlalchemy import create_engine
 
 from looper import Outbox, Worker
 from looper.outbox.keeper import Keeper
-from looper.outbox.outbox import inspecting
+from looper.outbox import inspecting
 from looper.outbox.wakeups import notify_ddl
 from tests.benchmarks import peers
 from tests.benchmarks.harness import fill, isolated, main, rest

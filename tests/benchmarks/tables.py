@@ -7,7 +7,7 @@ from datetime import timedelta
 from sqlalchemy import JSON, Boolean, Column, Integer, MetaData, Table, Text, Uuid
 
 from looper import Flag, Outbox
-from looper.outbox.outbox import inspecting
+from looper.outbox import inspecting
 from tests.benchmarks.drain import worker
 from tests.benchmarks.harness import isolated, main, rest
 from tests.support import Time, utc

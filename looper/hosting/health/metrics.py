@@ -44,11 +44,12 @@ class TableWatch:
         return self._counts
 
     def _count(self) -> None:
-        from looper.worker.settings import bind_of, outbox_of
+        from looper.ledger import reports
+        from looper.worker.settings import inspect_table
 
         began, self._counts = time.monotonic(), {}
         try:
-            self._counts = vars(outbox_of(self._worker).status(bind_of(self._worker)))
+            self._counts = vars(inspect_table(self._worker, reports.status))
         except Exception as error:
             log.debug("metrics.uncounted", error=log.summary(error))
         # However often it is scraped, counting takes at most a tenth of the time.

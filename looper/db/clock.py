@@ -1,0 +1,42 @@
+"""The database's clock, which all workers go by."""
+
+import math
+import time
+from collections import deque
+
+from looper.db.transaction import Transaction
+from looper.db.transactor import Transactor
+
+_OWN = ":clock"
+
+
+class Clock:
+    """Owns the last reading.
+
+    Attributes:
+        sql: The present, in seconds since 1970.
+    """
+
+    def __init__(self, transactor: Transactor) -> None:
+        self.sql = _OWN if transactor.borrowed else transactor.dialect.clock
+        self._own = transactor.clock
+        self._reading = (-math.inf, 0.0)  # when it was taken, and what it was
+        self._durations: deque[float] = deque(maxlen=3)
+
+    def now(self, tx: Transaction, *, within: float = 1) -> float:
+        """The time, from a reading at most `within` seconds old. Never ahead of the database."""
+        if self.sql == _OWN:
+            return self._own()
+        read_at, reading = self._reading
+        started = time.monotonic()
+        if started - read_at < within:
+            return reading + started - read_at
+        reading = float(tx.scalar(f"SELECT {self.sql}"))
+        self._reading = time.monotonic(), reading
+        self._durations.append(time.monotonic() - started)
+        return reading
+
+    @property
+    def round_trip(self) -> float:
+        """About how long a statement takes that costs the database nothing."""
+        return min(self._durations.copy(), default=0)

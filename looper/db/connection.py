@@ -1,0 +1,198 @@
+"""A connection of Looper's own: made as the application's are, and seen by its listeners."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from sqlalchemy import Engine
+from sqlalchemy.exc import DBAPIError
+
+from looper.db import internals, scope
+from looper.db.dialects import dialect_for
+from looper.db.errors import HungUp
+from looper.db.transaction import Transaction, driver_of, raise_wrapped
+from looper.db.watchdog import Socket, watchdog
+from looper.errors import ConfigError
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 5
+
+
+class PooledConnection:
+    """Owns one driver connection. It starts out taken, and closes itself when left unused."""
+
+    def __init__(self, engine: Engine, patience: float) -> None:
+        self.closed = False
+        self.patience = patience
+        self._broken = False
+        self._in_use = threading.Lock()
+        self._in_use.acquire()
+        self._idle_since = math.inf
+        self._socket = Socket(None)
+        self._pool = internals.pool_of_one(engine)
+        self.dialect = dialect_for(engine)
+        self.dialect.before_connecting()
+        with watchdog.no_fork if self.dialect.in_process else contextlib.nullcontext():
+            try:
+                self._connect(engine)
+            except BaseException:
+                self._close()
+                raise
+            watchdog.watch(self)
+
+    def take(self) -> bool:
+        """Reserve it for the caller. False if it has been closed."""
+        self._in_use.acquire()
+        if self.closed:
+            self._in_use.release()
+        return not self.closed
+
+    def put_back(self) -> None:
+        self._idle_since = time.monotonic()
+        self._in_use.release()
+
+    def discard(self) -> None:
+        """Close a connection that the caller has taken."""
+        self._close()
+        self._in_use.release()
+
+    def retire(self, wait: float = 0) -> None:
+        """Close it, unless someone is using it."""
+        if self._in_use.acquire(timeout=wait):
+            self.discard()
+
+    def transact(
+        self,
+        engine: Engine,
+        work: Callable[[Transaction], T],
+        overdue: Callable[[float], bool],
+        *,
+        urgent: bool,
+    ) -> T:
+        """Run one transaction. A statement is cut once `overdue` says so of its seconds."""
+        started, tx = time.monotonic(), None
+
+        def waited() -> float:
+            return time.monotonic() - (tx.active_at if tx else started)
+
+        self._socket.overdue = lambda: overdue(waited())
+        try:
+            self._begin(engine)
+            tx = self._transaction()
+            result = work(tx)
+            tx.active_at = time.monotonic()
+            self.dialect.commit(self.connection, urgent=urgent)
+        except BaseException as error:
+            self._roll_back()
+            if self._socket.was_cut and isinstance(error, DBAPIError):
+                raise HungUp.after(waited(), "a statement") from None
+            raise
+        finally:
+            self._socket.overdue = bool
+        return result
+
+    @property
+    def usable(self) -> bool:
+        return not (self._broken or self.connection.invalidated or self._socket.was_cut)
+
+    def _connect(self, engine: Engine) -> None:
+        error_type = engine.dialect.loaded_dbapi.Error
+        try:
+            self._checked_out = self._pool.connect()
+            self._checked_out.commit()  # or a rollback would undo what a listener has set
+        except error_type as error:
+            raise DBAPIError.instance(None, None, error, error_type, True) from None
+        except TypeError as error:
+            raise ConfigError(f"the driver refuses an option in the URL: {error}") from None
+        _await_first_connection(engine)
+        self.dialect = dialect_for(engine)  # now that the server has said what it is
+        self.connection = internals.connection_over(engine, self._checked_out)
+        self._driver = driver_of(self.connection)
+        self._socket = Socket(self.dialect.socket(self._driver))
+        self.connection.commit()
+        self._keeps_settings = self._configure()
+        self._call_driver(self._driver.commit)
+
+    def _begin(self, engine: Engine) -> None:
+        listening = internals.listens_to_checkout(engine)
+        if listening:
+            self._check_out_again()
+        if listening or self.connection.engine is not engine:
+            self.connection = internals.connection_over(engine, self._checked_out)
+        if listening or not self._keeps_settings:
+            self._configure()
+        if not self.connection.in_transaction():
+            self.connection.begin()
+        scope.current().announce_begin(self.connection)
+        self._call_driver(lambda: self.dialect.after_begin(self.connection))
+
+    def _check_out_again(self) -> None:
+        """Such listeners set up each use of a connection, for whoever is using it."""
+        error_type = self.connection.dialect.loaded_dbapi.Error
+        try:
+            self._checked_out.close()
+            self._checked_out = self._pool.connect()
+        except error_type as error:
+            raise DBAPIError.instance(None, None, error, error_type, True, True) from None
+        if self._checked_out.dbapi_connection is not self._driver:  # a listener had it replaced
+            overdue, self._driver = self._socket.overdue, self._checked_out.dbapi_connection
+            self._socket.close()
+            self._socket = Socket(self.dialect.socket(self._driver))
+            self._socket.overdue = overdue
+
+    def _configure(self) -> bool:
+        return self._call_driver(lambda: self.dialect.configure(self.connection, self.patience))
+
+    def _call_driver(self, function: Callable[[], T]) -> T:
+        try:
+            return function()
+        except self.connection.dialect.loaded_dbapi.Error as error:
+            raise_wrapped(self.connection, error)
+
+    def _transaction(self) -> Transaction:
+        return Transaction(self.connection, lambda: time.time(), self.dialect.begin_writing)
+
+    def _roll_back(self) -> None:
+        try:
+            # After a failed commit, SQLAlchemy takes the transaction to be over. It may not be.
+            if not (self.connection.in_transaction() or self.connection.invalidated):
+                self._driver.rollback()
+            self.connection.rollback()
+        except Exception:
+            self._broken = True
+
+    def _close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        watchdog.forget(self)
+        self._socket.close()
+        with contextlib.suppress(Exception):
+            self._checked_out.invalidate()
+
+    def patrol(self) -> None:
+        self._socket.patrol()
+        if time.monotonic() - self._idle_since > _IDLE_SECONDS:
+            self.retire()
+
+    def before_fork(self) -> None:
+        # A child that opened the same file would take this connection's locks for its own.
+        if self.dialect.in_process:
+            self.retire(wait=1)
+
+    def in_child(self) -> None:
+        self._socket.in_child()
+        self.closed, self._in_use = True, threading.Lock()
+
+
+def _await_first_connection(engine: Engine) -> None:
+    """SQLAlchemy learns about the server on one first connection, which may be another thread's."""
+    deadline = time.monotonic() + 5
+    while not getattr(engine.dialect, "default_isolation_level", None):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.02)

@@ -1,0 +1,1 @@
+"""The operations that every dialect has, with portable defaults."""

@@ -1,0 +1,1 @@
+"""MariaDB and MySQL, on InnoDB."""

@@ -1,0 +1,95 @@
+"""Connections to MariaDB and MySQL, and their errors."""
+
+import math
+from datetime import tzinfo
+from typing import ClassVar
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
+
+from looper.db.dialects.base.dialect import Dialect
+from looper.db.dialects.mysql.catalog import MySQLCatalog, error_code
+from looper.db.dialects.mysql.ops import MariaDBOps, MySQLKeys, MySQLOps
+from looper.db.dialects.mysql.times import MySQLTimes, MySQLTimestamps
+from looper.db.errors import ErrorKind
+from looper.db.times import TimeColumn
+from looper.db.transaction import cursor_of, driver_of
+from looper.db.types import DriverObject, UserColumn
+from looper.errors import ConfigError
+
+_KINDS = {
+    **dict.fromkeys([1020, 1205, 1213, 1412, 3572], ErrorKind.BUSY),
+    **dict.fromkeys([1054, 1146, 1176], ErrorKind.MISSING),
+    **dict.fromkeys([3819, 4025], ErrorKind.REFUSED),
+    **dict.fromkeys([1044, 1045, 1049, 1142, 1143, 1267, 1305, 1698], ErrorKind.MISTAKE),
+}
+
+
+class MySQL(Dialect):
+    drivers: ClassVar = {"pymysql": "pymysql[rsa]", "mysqldb": "mysqlclient"}
+    usual_driver = "mysql+pymysql"
+    keys = MySQLKeys
+    ops: ClassVar[type[MySQLOps]] = MySQLOps
+    catalog_class = MySQLCatalog
+    typed_times = MySQLTimes
+    # UNIX_TIMESTAMP(NOW()) passes through the connection's zone, and is wrong for an hour a year.
+    clock = "(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00', UTC_TIMESTAMP(6)) / 1e6)"
+    zero_marks_are_common = True
+    quote_mark = "`"
+
+    def configure(self, connection: Connection, patience: float) -> bool:
+        self._check_driver(connection)
+        settings = self._own_settings(math.ceil(patience))
+        driver_of(connection).autocommit(False)
+        cursor = cursor_of(connection)
+        # REPEATABLE READ would lock the gaps between rows, and block the application's inserts.
+        cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        cursor.execute(
+            "SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, "
+            f"sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = DEFAULT, {settings}"
+        )
+        return True
+
+    def _check_driver(self, connection: Connection) -> None:
+        if self.engine.driver == "pymysql" and self.engine.dialect.loaded_dbapi.VERSION < (1, 2, 4):
+            cursor = cursor_of(connection)
+            cursor.execute("SELECT @@sql_mode")
+            if "NO_BACKSLASH_ESCAPES" in str(cursor.fetchone()):
+                raise ConfigError(
+                    "this PyMySQL escapes a set of keys wrongly under NO_BACKSLASH_ESCAPES; "
+                    "run: pip install -U 'pymysql[rsa]'"
+                )
+
+    def _own_settings(self, idle_seconds: int) -> str:
+        """The idle limit ends the transaction of a frozen or cut-off worker, and frees its locks."""
+        self.require("MySQL", (8, 0, 1))
+        # A sort fails unless fifteen whole rows fit in its buffer, which grows only as needed.
+        return f"sort_buffer_size = 268435456, wait_timeout = {idle_seconds}"
+
+    def socket(self, driver: DriverObject) -> int | None:
+        # PyMySQL has no public way to its socket. `tests/db/test_internals.py` has the canary.
+        return int(getattr(driver, "_sock", driver).fileno())
+
+    def error_kind(self, error: DBAPIError) -> ErrorKind:
+        if kind := _KINDS.get(error_code(error)):
+            return kind
+        if isinstance(error, IntegrityError):
+            return ErrorKind.REFUSED
+        return ErrorKind.MISTAKE if isinstance(error, ProgrammingError) else ErrorKind.UNEXPLAINED
+
+    def time_column(self, sql: str, column: UserColumn, zone: tzinfo | None) -> TimeColumn:
+        if type(column.type).__name__ == "TIMESTAMP":
+            return MySQLTimestamps(sql, column, zone)
+        return super().time_column(sql, column, zone)
+
+    def checksum(self, sql: str) -> str:
+        return f"coalesce(crc32({sql}), 0)"
+
+
+class MariaDB(MySQL):
+    ops = MariaDBOps
+
+    def _own_settings(self, idle_seconds: int) -> str:
+        self.require("MariaDB", (10, 6))
+        # From 1,000 keys it would turn an IN list into a join, and scan the table.
+        return f"in_predicate_conversion_threshold = 0, idle_transaction_timeout = {idle_seconds}"

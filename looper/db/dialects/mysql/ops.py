@@ -1,0 +1,102 @@
+"""On MariaDB and MySQL, a statement locks whatever it reads, so each must go by an index."""
+
+from collections.abc import Collection, Sequence
+
+from looper.db.dialects.base.keys import Keys
+from looper.db.dialects.base.ops import NEW_ENTRY, LedgerOps, Scan, Wait
+from looper.db.errors import Outdated
+from looper.db.transaction import Transaction, cursor_of, driver_of
+from looper.db.types import Key, Params
+
+
+class MySQLKeys(Keys):
+    def among(self, columns: Sequence[str]) -> str:
+        return f"({', '.join(columns)}) IN :{self.name}"
+
+    def bind(self, keys: Collection[Key]) -> Params:
+        nothing = (None,) * len(self.columns) if self.composite else None
+        return {self.name: tuple(keys) or (nothing,)}  # both drivers write a tuple as (a, b, ...)
+
+
+class MySQLOps(LedgerOps):
+    by_key = "FORCE INDEX (PRIMARY)"
+    insert_new = "INSERT IGNORE {}"
+
+    def pending_ranges(self) -> Sequence[str]:
+        # With an OR between them, all of the rows would be sorted.
+        return self.terms.pending if self.terms.index_hint else super().pending_ranges()
+
+    def scan_query(self, scan: Scan, *extra: str) -> str:
+        hint = self.terms.index_hint
+        if scan.sorts or not hint:
+            return super().scan_query(scan, *extra)
+        parts = [self.range_query(scan, pending, hint, extra) for pending in self.pending_ranges()]
+        if len(parts) == 1:
+            return parts[0]
+        order = ", ".join(["looper_at", *self.keys.names])
+        return f"({') UNION ALL ('.join(parts)}) ORDER BY {order} LIMIT :limit"
+
+    def insert_entries(self, tx: Transaction, keys: Collection[Key], params: Params) -> int:
+        won = super().insert_entries(tx, keys, params)
+        if won and _may_have_warned(tx):
+            # IGNORE also clips a key that has outgrown the ledger's column.
+            query = (
+                f"SELECT count(*) FROM {self.terms.ledger} "
+                f"WHERE {self.among_entries} AND token = :token"
+            )
+            if tx.scalar(query, params | self.keys.bind(keys)) < won:
+                raise Outdated("a key does not fit in the ledger")
+        return won
+
+    def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
+        terms, params = self.terms, params | self.keys.bind(keys)
+        if not self._mark_without_waiting(tx, keys, params):
+            return False
+        delete = f"{self._delete_query()} AND {terms.held} AND {terms.unchanged}"
+        return tx.count(delete, params) == len(keys)
+
+    def _mark_without_waiting(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
+        if len(self.lock(tx, keys)) < len(keys):
+            return False
+        return tx.count(self.mark_query(), params) == len(keys)
+
+    def delete_entries(self, tx: Transaction, keys: Collection[Key]) -> None:
+        tx.count(self._delete_query(), self.keys.bind(keys))
+
+    def _delete_query(self) -> str:
+        # By itself, a small ledger is scanned despite FORCE INDEX, and others' entries deadlock.
+        terms = self.terms
+        return (
+            f"DELETE _entry FROM {terms.table} {self.by_key} "
+            f"STRAIGHT_JOIN {terms.ledger} _entry {self.by_key} ON {terms.same} WHERE {self.among}"
+        )
+
+    def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:
+        # An upsert, which the drivers send as one statement if every value is a parameter.
+        unused = {"seen": 0, "digest": "", "replaced": 0, "token": None, "holder": None}
+        names = [*self.keys.names, *NEW_ENTRY.split(", "), "error"]
+        changes = [f"{n} = VALUES({n})" for n in ("held_until", "attempts", "deaths", "flagged")]
+        tx.for_each(
+            f"INSERT INTO {self.terms.ledger} ({', '.join(names)}) "
+            f"VALUES ({', '.join(f':{name}' for name in names)}) ON DUPLICATE KEY UPDATE "
+            f"token = NULL, {', '.join(changes)}, error = coalesce(VALUES(error), error)",
+            [
+                unused | wait._asdict() | self.keys.bind_one(wait.key) | {"held_until": wait.until}
+                for wait in waits
+            ],
+        )
+
+
+class MariaDBOps(MySQLOps):
+    def _mark_without_waiting(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
+        # Not for the whole session: with no wait, SKIP LOCKED fails on a locked row.
+        mark = f"SET STATEMENT innodb_lock_wait_timeout = 0 FOR {self.mark_query()}"
+        return tx.count(mark, params) == len(keys)
+
+
+def _may_have_warned(tx: Transaction) -> bool:
+    if tx.listened_to:  # the statement went through another cursor
+        return True
+    if tx.connection.dialect.driver == "pymysql":
+        return bool(cursor_of(tx.connection).warning_count)
+    return bool(driver_of(tx.connection).warning_count())

@@ -1,0 +1,1 @@
+"""PostgreSQL. Behind a pooler nothing outlives a transaction, so PgBouncer works in any mode."""

@@ -1,0 +1,148 @@
+"""Connections to PostgreSQL, and its errors."""
+
+import contextlib
+import re
+import selectors
+from collections.abc import Iterator
+from typing import ClassVar
+
+from sqlalchemy import URL, Connection, Enum, LargeBinary, String
+from sqlalchemy.exc import DBAPIError
+
+from looper.db.dialects.base.dialect import Dialect, Watcher
+from looper.db.dialects.postgresql.catalog import PostgreSQLCatalog
+from looper.db.dialects.postgresql.ops import PostgreSQLKeys, PostgreSQLOps
+from looper.db.dialects.postgresql.times import PostgreSQLTimes
+from looper.db.errors import ErrorKind
+from looper.db.transaction import cursor_of, driver_of, unescape
+from looper.db.types import UserColumn
+
+# Errors while connecting carry no SQLSTATE.
+_MISTAKE = re.compile(
+    "authentication failed|does not exist|pg_hba.conf|no password supplied|no such (user|database)"
+    "|invalid (connection option|dsn)|permission denied"
+)
+_KINDS = {  # by SQLSTATE, or by its class
+    **dict.fromkeys(["55P03", "40P01", "40001"], ErrorKind.BUSY),
+    **dict.fromkeys(["42P01", "42703"], ErrorKind.MISSING),
+    "23": ErrorKind.REFUSED,
+    **dict.fromkeys(["0A", "22", "28", "3D", "3F", "42"], ErrorKind.MISTAKE),
+}
+_SETTINGS = (
+    # A queue's statistics are always stale, and make a scan or a sort of it look cheap. A plan
+    # that was prepared while the ledger was empty would go on scanning it once it is full.
+    "enable_seqscan = off",
+    "enable_bitmapscan = off",
+    "enable_sort = off",
+    "jit = off",
+    "plan_cache_mode = force_generic_plan",
+    # Under deadlock_timeout, so that the application is never chosen as the victim.
+    "lock_timeout = 50",
+    # With fewer, a position that was read would not find its row again.
+    "extra_float_digits = 3",
+)
+
+
+class Listener(Watcher):
+    """Hears the optional trigger."""
+
+    def start(self, schema: str | None, table: str) -> bool:
+        # A pooler would pass the notifications to whoever gets the server's connection next.
+        if _is_behind_pooler(self.connection):
+            return False
+        driver, cursor = driver_of(self.connection), cursor_of(self.connection)
+        driver.autocommit = True
+        cursor.execute(
+            "SELECT tgrelid FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid "
+            "WHERE tgrelid = to_regclass(%s) AND proname = 'looper_notify'",
+            [unescape(self.dialect.quote(schema, table))],
+        )
+        found = cursor.fetchall()
+        for (table_id,) in found:
+            cursor.execute(f"LISTEN looper_{table_id:d}")
+        self._descriptor, self._heard = driver.fileno(), False
+        return bool(found)
+
+    def wait(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._descriptor, selectors.EVENT_READ)
+            self._heard = bool(selector.select(0.5))
+
+    def changed(self) -> bool:
+        driver = driver_of(self.connection)
+        if self._heard and self.connection.dialect.driver == "psycopg2":
+            driver.poll()
+            driver.notifies.clear()
+        elif self._heard:
+            list(driver.notifies(timeout=0))
+        return self._heard
+
+
+class PostgreSQL(Dialect):
+    drivers: ClassVar = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary"}
+    usual_driver = "postgresql+psycopg"
+    keys = PostgreSQLKeys
+    ops = PostgreSQLOps
+    catalog_class = PostgreSQLCatalog
+    typed_times = PostgreSQLTimes
+    watcher = Listener
+    clock = "(SELECT date_part('epoch', statement_timestamp()))"
+
+    @classmethod
+    def engine_options(cls, url: URL) -> dict[str, object]:
+        unprepared = {"prepare_threshold": None} if url.get_driver_name() == "psycopg" else {}
+        return super().engine_options(url) | {"connect_args": unprepared}
+
+    def configure(self, connection: Connection, patience: float) -> bool:
+        self.require("PostgreSQL", (12,))
+        driver = driver_of(connection)
+        if connection.info.get("looper_mode") != (driver.autocommit, driver.isolation_level):
+            driver.commit()
+            connection.dialect.set_isolation_level(driver, "READ COMMITTED")
+            connection.info["looper_mode"] = driver.autocommit, driver.isolation_level
+        pooled = _is_behind_pooler(connection)
+        if self.engine.driver == "psycopg":
+            driver.prepare_threshold = None
+        # The idle limit ends the transaction of a frozen or cut-off worker, and frees its locks.
+        idle = f"idle_in_transaction_session_timeout = {min(patience, 3600) * 1000:.0f}"
+        verb = "SET LOCAL" if pooled else "SET"
+        cursor_of(connection).execute("; ".join(f"{verb} {each}" for each in (*_SETTINGS, idle)))
+        if self.engine.driver == "psycopg" and not pooled:
+            driver.prepare_threshold = 1
+        return not pooled
+
+    @contextlib.contextmanager
+    def transaction_for_session(self, connection: Connection) -> Iterator[None]:
+        # The driver can't change the level inside a transaction that a listener has left open.
+        if not driver_of(connection).info.transaction_status:
+            connection.execution_options(isolation_level="READ COMMITTED")
+        elif connection.default_isolation_level != "READ COMMITTED":
+            driver_of(connection).commit()
+            connection.execution_options(isolation_level="READ COMMITTED")
+        with connection.begin():
+            yield
+
+    def error_kind(self, error: DBAPIError) -> ErrorKind:
+        code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+        if not code:
+            return ErrorKind.MISTAKE if _MISTAKE.search(str(error.orig)) else ErrorKind.UNEXPLAINED
+        return _KINDS.get(code) or _KINDS.get(code[:2], ErrorKind.UNEXPLAINED)
+
+    def checksum(self, sql: str) -> str:
+        return f"coalesce(hashtext(nullif(CAST({sql} AS text) COLLATE \"C\", '')), 0)"
+
+    def size(self, sql: str, column: UserColumn) -> str:
+        if isinstance(column.type, String | LargeBinary) and not isinstance(column.type, Enum):
+            return f"octet_length({sql})"
+        # pg_column_size would give the compressed size, which can be a hundredth of it.
+        return f"octet_length(CAST({sql} AS text))"
+
+
+def _is_behind_pooler(connection: Connection) -> bool:
+    if "looper_pooled" not in connection.info:
+        # A pooler makes up the process id that it tells its clients.
+        cursor = cursor_of(connection)
+        cursor.execute("SELECT pg_backend_pid()")
+        (real,) = cursor.fetchone()
+        connection.info["looper_pooled"] = real != driver_of(connection).info.backend_pid
+    return bool(connection.info["looper_pooled"])

@@ -1,0 +1,129 @@
+"""On PostgreSQL a set is an array, and one statement finds, locks, claims and reads a page."""
+
+import re
+from collections.abc import Collection, Sequence
+from operator import itemgetter
+from uuid import UUID
+
+from sqlalchemy import Integer, Uuid
+
+from looper.db.dialects.base.keys import Keys
+from looper.db.dialects.base.ops import (
+    NEW_ENTRY,
+    OVERSIZE,
+    Candidate,
+    LedgerOps,
+    Page,
+    Room,
+    Scan,
+    Wait,
+    fitting,
+)
+from looper.db.transaction import Transaction, escape
+from looper.db.types import DriverRow, Key, Params, UserColumn, Value
+
+# In a result of the fused claim, after the key has been folded:
+_KEY, _SIZE, _WON = itemgetter(0), itemgetter(2), itemgetter(3)
+_CANDIDATE, _VALUES = itemgetter(slice(3)), itemgetter(slice(4, None))
+
+
+class PostgreSQLKeys(Keys):
+    def among(self, columns: Sequence[str]) -> str:
+        if self.composite:
+            return f"({', '.join(columns)}) IN (SELECT * FROM unnest({self.arrays()}))"
+        return f"{columns[0]} = ANY({self.arrays()})"
+
+    def arrays(self) -> str:
+        return ", ".join(
+            f"CAST(:{self.name}_{n} AS {escape(self._type_name(column))}[])"
+            for n, column in enumerate(self.columns)
+        )
+
+    def _type_name(self, column: UserColumn) -> str:
+        name = column.type.compile(self.driver).partition(" COLLATE ")[0]
+        # A cast to a length would cut a longer key short, in silence.
+        name = re.sub(r"^VARCHAR\(\d+\)$", "VARCHAR", name)
+        return re.sub(r"^CHAR(\(\d+\))?$", "bpchar", name)
+
+    def bind(self, keys: Collection[Key]) -> Params:
+        if not self.composite:
+            return {f"{self.name}_0": _array(list(keys), self.columns[0])}
+        return {
+            f"{self.name}_{n}": _array([key[n] for key in keys], column)
+            for n, column in enumerate(self.columns)
+        }
+
+    def fold(self, rows: Sequence[DriverRow]) -> Sequence[DriverRow]:
+        if self.driver.driver == "psycopg2":  # whose binary values can't be hashed
+            width = len(self.names)
+            rows = [(*map(_hashable, row[:width]), *row[width:]) for row in rows]
+        return super().fold(rows)
+
+
+class PostgreSQLOps(LedgerOps):
+    lock_rows = "FOR NO KEY UPDATE SKIP LOCKED"
+    keys: PostgreSQLKeys
+
+    def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
+        limits = {"limit": room.rows, "bytes": min(room.bytes, 1e18)}
+        found = self.keys.fold(tx.rows(self._fused_claim(scan), params | limits))
+        won = _WON(found[0]) if found else None
+        if won is None:
+            candidates = [Candidate(*_CANDIDATE(row)) for row in found]
+            return self.claim_candidates(tx, fitting(candidates, room), params)
+        return Page(
+            keys=list(map(_KEY, found)),
+            tail=[Candidate(*_CANDIDATE(row)) for row in found[-2:]],
+            size=sum(map(_SIZE, found)),
+            won=won,
+            rows=list(map(_VALUES, found)) if self.terms.value_columns else None,
+        )
+
+    def _fused_claim(self, scan: Scan) -> str:
+        """Gives each candidate, how many were won, and its values. Too many bytes claim nothing."""
+        terms, keys = self.terms, ", ".join(self.keys.names)
+        values = [f"{column} AS value_{n}" for n, column in enumerate(terms.value_columns)]
+        found = self.scan_query(scan, f"{terms.digest} AS digest", f"{terms.due} AS due", *values)
+        fits = "(SELECT fits FROM total)"
+        results = ["(SELECT count(*) FROM won)", *(f"value_{n}" for n in range(len(values)))]
+        return (
+            f"WITH found AS MATERIALIZED ({found} {self.lock_rows}), "
+            f"total AS (SELECT sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} "
+            "AS fits FROM found), "
+            # The scan's subquery read an older snapshot, so only this write can say who won.
+            f"won AS (INSERT {self.new_entry(keys, 'coalesce(looper_at, -1)', 'digest')} "
+            f"FROM found WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
+            f"SELECT {keys}, looper_at, looper_size, "
+            f"{', '.join(f'CASE WHEN {fits} THEN {each} END' for each in results)} FROM found"
+        )
+
+    def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:
+        # An upsert, since the planner may answer a join with a scan. Every entry exists.
+        keys = ", ".join(self.keys.names)
+        arrays = (
+            f"{self.keys.arrays()}, CAST(:until AS float8[]), CAST(:attempts AS int[]), "
+            "CAST(:deaths AS int[]), CAST(:flagged AS int[]), CAST(:error AS text[])"
+        )
+        columns = dict(zip(Wait._fields, map(list, zip(*waits, strict=True)), strict=True))
+        tx.count(
+            f"INSERT INTO {self.terms.ledger} AS _entry ({keys}, {NEW_ENTRY}, error) "
+            f"SELECT {keys}, 0, '', 0, NULL, NULL, until, attempts, flagged, deaths, error "
+            f"FROM unnest({arrays}) AS waits({keys}, until, attempts, deaths, flagged, error) "
+            f"ON CONFLICT ({keys}) DO UPDATE SET token = NULL, held_until = excluded.held_until, "
+            "attempts = excluded.attempts, deaths = excluded.deaths, flagged = excluded.flagged, "
+            "error = coalesce(excluded.error, _entry.error)",
+            columns | self.keys.bind(columns["key"]),
+        )
+
+
+def _array(values: list[Value], column: UserColumn) -> str | list[Value]:
+    """The drivers take several times as long to write out a list of the usual keys."""
+    if isinstance(column.type, Integer):
+        return f"{{{str(values)[1:-1]}}}"
+    if isinstance(column.type, Uuid) and set(map(type, values)) == {UUID}:
+        return f"{{{','.join([value.hex for value in values])}}}"
+    return values
+
+
+def _hashable(value: Value) -> Value:
+    return bytes(value) if isinstance(value, memoryview) else value

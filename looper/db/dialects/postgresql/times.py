@@ -1,0 +1,22 @@
+"""PostgreSQL's date and timestamp types."""
+
+from datetime import UTC, tzinfo
+
+from looper.db.times import TypedTimes
+from looper.db.types import UserColumn
+
+
+class PostgreSQLTimes(TypedTimes):
+    def __init__(self, sql: str, column: UserColumn, zone: tzinfo | None) -> None:
+        self.naive = not getattr(column.type, "timezone", False)
+        super().__init__(sql, column, zone if self.naive else UTC)
+        self.position = self.seconds = f"date_part('epoch', {sql})"
+
+    def stored(self, position: str) -> str:
+        moment = f"to_timestamp(CAST({position} AS float8))"
+        return f"({moment} AT TIME ZONE 'UTC')" if self.naive else moment
+
+    @property
+    def digits(self) -> int:
+        precision = getattr(self.column.type, "precision", None)
+        return 6 if precision is None else int(precision)

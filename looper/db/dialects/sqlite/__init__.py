@@ -1,0 +1,1 @@
+"""SQLite. One write lock stands in for row locks, and Python functions for those it lacks."""

@@ -1,0 +1,56 @@
+"""On SQLite a set is a JSON array, and whoever has the write lock has every row."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Collection, Iterator, Sequence
+
+from looper.db.dialects.base.keys import Keys
+from looper.db.dialects.base.ops import OVERSIZE, LedgerOps
+from looper.db.transaction import Transaction, driver_of
+from looper.db.types import Key, Params
+
+
+class SQLiteKeys(Keys):
+    def among(self, columns: Sequence[str]) -> str:
+        paths = [f"$[{n}]" for n in range(len(columns))] if self.composite else ["$"]
+        values = ", ".join(map(_from_json, paths))
+        return f"({', '.join(columns)}) IN (SELECT {values} FROM json_each(:{self.name}))"
+
+    def bind(self, keys: Collection[Key]) -> Params:
+        return {self.name: _encode(list(keys))}
+
+    def select(self, columns: Sequence[str]) -> str:
+        # An expression has no declared type for `detect_types` to go by.
+        return super().select([f"+{column}" for column in columns])
+
+
+class SQLiteOps(LedgerOps):
+    lock_rows = ""
+    insert_new = "INSERT OR IGNORE {}"
+
+    @contextlib.contextmanager
+    def sparing_memory(self, tx: Transaction) -> Iterator[None]:
+        # Even to measure a text, SQLite reads all of it.
+        driver = driver_of(tx.connection)
+        before = driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, OVERSIZE)
+        try:
+            yield
+        finally:
+            driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, before)
+
+
+def _to_json(value: object) -> object:
+    # JSON has no bytes, and any column may hold them, whatever its declared type.
+    return {"hex": value.hex()} if isinstance(value, bytes | memoryview) else str(value)
+
+
+_encode = json.JSONEncoder(default=_to_json, ensure_ascii=False, check_circular=False).encode
+
+
+def _from_json(path: str) -> str:
+    kind, value = "type", "value"
+    if path != "$":
+        kind, value = f"json_type(value, '{path}')", f"json_extract(value, '{path}')"
+    blob = f"looper_unhex(json_extract(value, '{path}.hex'))"
+    return f"CASE {kind} WHEN 'object' THEN {blob} ELSE {value} END"

@@ -1,0 +1,51 @@
+"""The parts of SQLAlchemy that Looper uses and that it does not document.
+
+Each has a canary in `tests/db/test_internals.py`.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, QueuePool
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+# What `sqlalchemy.inspect` gives for an ORM object, at a tenth of the cost.
+state_of = attrgetter("_sa_instance_state")
+
+
+def pool_of_one(engine: Engine) -> QueuePool:
+    """A pool that connects as the engine's does, with its listeners, and keeps one connection."""
+    return QueuePool(
+        engine.pool._creator,
+        pool_size=1,
+        max_overflow=0,
+        reset_on_return=None,
+        dialect=engine.dialect,
+        _dispatch=engine.pool.dispatch,
+    )
+
+
+def connection_over(engine: Engine, checked_out: PoolProxiedConnection) -> Connection:
+    """A Connection with the engine's listeners and options, over one that is not from its pool."""
+    return Connection(engine, checked_out)
+
+
+def listens_to_checkout(engine: Engine) -> bool:
+    return bool(engine.pool.dispatch.checkout or engine.dispatch.engine_connect)
+
+
+def listens_to_begin(engine: Engine) -> bool:
+    return bool(engine.dispatch.begin)
+
+
+def listens_to_statements(bind: Engine | Connection) -> bool:
+    dialect_events = bind.dialect.dispatch  # type: ignore[attr-defined]
+    return bool(bind.dispatch.before_cursor_execute or dialect_events.do_execute)
+
+
+def listeners_of(session: "Session", event: str) -> list[Callable[..., object]]:
+    """Those on the session itself, on its sessionmaker and on its class."""
+    return list(getattr(session.dispatch, event))

@@ -1,0 +1,162 @@
+"""One claimed row on its way through a handler. Every attempt ends in `finish`."""
+
+import os
+import time
+import weakref
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from looper.db.internals import state_of
+from looper.db.types import Key, UserRow
+from looper.delivery.holder import FRESH_SECONDS, Holder
+from looper.delivery.leases import Lease
+from looper.delivery.outcome import outcome_of, steering
+from looper.delivery.recorder import late_failures
+from looper.errors import ClaimLost
+from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome
+from looper.table.rows import UnreadableRow
+
+if TYPE_CHECKING:
+    from looper.delivery.session import ClaimSession
+
+current: ContextVar["Attempt | None"] = ContextVar("looper_claim", default=None)
+
+
+class Attempt:
+    """Owns the row, its session, and what the handler has said of it.
+
+    A worker makes one for every row, so it is kept small, and rare state lives in class defaults.
+
+    Attributes:
+        error: Decides the outcome, whatever the handler then does. If it is set before the
+            attempt starts, the row must not run.
+        released: The row is to be given back as it is.
+        claim: The `Claim` whose `with` block this is, if there is one.
+    """
+
+    error: BaseException | None = None
+    session: "ClaimSession | None" = None
+    released = False
+    claim: object = None
+
+    def __init__(self, holder: Holder, lease: Lease, key: Key, row: UserRow) -> None:
+        self.holder, self.lease, self.key = holder, lease, key
+        if type(row) is UnreadableRow:
+            self.row, self.error = None, lease.doomed.get(key, row)
+            return
+        self.row = lease.present(row)
+        if lease.doomed:
+            self.error = lease.doomed.get(key)
+
+    @property
+    def number(self) -> int:
+        return self.lease.attempts.get(self.key, 1)
+
+    def is_fresh(self, now: float) -> bool:
+        """Whether the row was read recently enough to start without asking the database."""
+        if now - self.lease.claimed_at <= FRESH_SECONDS or self.error is not None:
+            return True
+        reading = self.lease.readings.get(self.key)
+        if reading is None or reading.row is None or now - reading.at > FRESH_SECONDS:
+            return False
+        self.row = reading.row
+        return True
+
+    def refresh(self) -> bool:
+        """Read the row again if it has waited. False, and it is given back, if it can't run."""
+        if self.key not in self.lease.waiting:
+            return False
+        if self.is_fresh(now := time.monotonic()):
+            return True
+        self.holder.reread(self.lease, self.key)
+        if self.is_fresh(now):
+            return True
+        self.give_back()
+        return False
+
+    def start(self) -> bool:
+        """Take the row out of those that wait. False if it has been given back."""
+        return self.lease.waiting.pop(self.key, False)
+
+    def give_back(self) -> None:
+        self.holder.give_back(self.lease, self.key)
+
+    def open_session(self) -> "ClaimSession":
+        if self.session is None:
+            from looper.delivery.session import ClaimSession
+
+            self.session = ClaimSession(self.holder.ledger, self.lease, self.key, self.row)
+        return self.session
+
+    def discard_writes(self) -> None:
+        if self.session is not None:
+            self.session.abandon()
+            self.session = None
+
+    def ends_plainly(self) -> bool:
+        """Whether a handler that returned left nothing to do but mark the row."""
+        if self.error is not None or self.released or (self.holder.orm and self._is_edited()):
+            return False
+        if self.session is not None and self.session.idle:
+            session, self.session = weakref.ref(self.session), None
+            if (kept := session()) is not None:  # by the handler, so it has to be closed after all
+                kept.abandon()
+        return self.session is None
+
+    def finish(self, raised: BaseException | None, *, wait: bool = False) -> None:
+        """End the attempt, given what the handler raised. Unless it `ends_plainly`, this may block.
+
+        With `wait`, the outcome is written now if it can be, and this raises `ClaimLost`, or what
+        the database refused the outcome or the session's work for.
+        """
+        holder, lease, key = self.holder, self.lease, self.key
+        if raised is None and not wait and self.ends_plainly():
+            return holder.recorder.delivered(lease, key)
+        if holder.pid != os.getpid():
+            return None  # a forked child is unwinding its copy of the parent's stack
+        outcome, error = self._decide(raised)
+        if error is not None and outcome.kind in (Kind.FAILED, Kind.PARKED):
+            holder.recorder.failures.report(holder.ledger.public_key(key), outcome, error)
+            # Before the write, so that what the hook stores in the row isn't taken for a repair.
+            holder.events.failed(self.row, error, outcome.kind is Kind.PARKED)
+        if self.session is None and not wait:
+            return holder.recorder.submit(lease, key, outcome)
+        return self._record_now(outcome, tell_caller=wait)
+
+    def _decide(self, raised: BaseException | None) -> tuple[Outcome, BaseException | None]:
+        """The outcome, and its cause. The session is left only if it has writes to commit."""
+        # Taken off the attempt, which the handler's locals in its traceback would refer back to.
+        error, self.error = steering(raised if self.error is None else self.error), None
+        if error is None and not self.released:
+            try:
+                if self.holder.orm and self._is_edited():
+                    self.open_session()
+                if self.session is not None and self.session.has_work:
+                    return DELIVERED, None
+            except Exception as refusal:
+                error = refusal
+        if self.session is not None and error is not None:
+            error = self.session.excuse(error)
+        self.discard_writes()
+        if error is None:
+            return RELEASED if self.released else DELIVERED, None
+        return outcome_of(error, self.number, self.holder.ledger, self.row), error
+
+    def _record_now(self, outcome: Outcome, *, tell_caller: bool) -> None:
+        holder = self.holder
+        if self.key not in self.lease.keys:
+            return self.discard_writes()  # its lease was let lapse
+        result = holder.recorder.record_now(self.lease, self.key, outcome, self.session)
+        for error, parked in late_failures(result):
+            holder.events.failed(self.row, error, parked)
+        if result.lost and tell_caller:
+            key = holder.ledger.public_key(self.key)
+            raise ClaimLost(f"row {key!r} went to another worker; nothing was written")
+        if result.lost:
+            holder.recorder.report_lost(self.key)
+        if result.errors and tell_caller:
+            raise result.errors.pop(self.key)
+        return None
+
+    def _is_edited(self) -> bool:
+        return self.row is not None and bool(state_of(self.row).modified)

@@ -1,0 +1,140 @@
+"""A claim on one row: the right to deliver it, and the duty to say how that went."""
+
+import enum
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from looper.db.types import UserRow, Value
+from looper.delivery.attempt import Attempt, current
+from looper.delivery.outcome import steering
+from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+R = TypeVar("R")
+
+
+class _Phase(enum.Enum):
+    NEW = enum.auto()
+    RUNNING = enum.auto()
+    ENDED = enum.auto()
+    FAILED = enum.auto()
+    LOST = enum.auto()
+
+
+class Claim(Generic[R]):
+    """A due row, held for this process. `with claim as row:` is the only way to the row.
+
+    A clean exit marks the row delivered. An exception schedules a retry, and propagates. `Postpone`
+    and `GiveUp` apply to every claim whose block they are raised in, and end at the outermost. A
+    claim that is never entered is given back when it is dropped.
+    """
+
+    def __init__(self, attempt: Attempt, *, running: bool = False) -> None:
+        self._attempt = attempt
+        self._phase = _Phase.RUNNING if running else _Phase.NEW
+
+    @property
+    def key(self) -> Value:
+        """The row's primary key: a value, or a tuple if it is composite."""
+        return self._attempt.holder.ledger.public_key(self._attempt.key)
+
+    @property
+    def attempt(self) -> int:
+        """Which attempt this is, from 1."""
+        return self._attempt.number
+
+    @property
+    def session(self) -> "Session":
+        """A Session whose writes commit together with the delivered mark, or not at all."""
+        if self._phase is not _Phase.RUNNING:
+            raise LooperError("claim.session is only available inside `with claim`")
+        session = self._attempt.open_session()
+        session.used = True
+        return session
+
+    def fail(self, error: BaseException | str) -> None:
+        """Record a failure as if `error` had been raised, for code that catches its own."""
+        if self._phase is _Phase.ENDED:
+            raise LooperError("this claim is settled already; call fail() inside `with claim`")
+        self._end_early(error if isinstance(error, BaseException) else LooperError(error))
+
+    def release(self) -> None:
+        """Give the row back as it is, with the attempt unspent."""
+        self._end_early(None)
+
+    def _end_early(self, error: BaseException | None) -> None:
+        attempt = self._attempt
+        if self._phase in (_Phase.NEW, _Phase.RUNNING):
+            attempt.error, attempt.released = error, error is None
+        if self._phase is _Phase.NEW:
+            if attempt.start():
+                self._finish(None)
+            else:
+                self._phase = _Phase.LOST
+
+    def ready(self) -> bool:
+        """Whether the row can still be run. One that has waited over 100 ms is read again."""
+        if self._phase is _Phase.NEW and not self._attempt.refresh():
+            self._phase = _Phase.LOST
+        return self._phase is not _Phase.LOST
+
+    def __enter__(self) -> R:
+        attempt, holder = self._attempt, self._attempt.holder
+        if holder.pid != os.getpid() or self._phase not in (_Phase.NEW, _Phase.LOST):
+            raise LooperError("a claim can be entered only once, in the process that made it")
+        if holder.source:
+            holder.source.before_attempt()
+        if not (self.ready() and attempt.start()):
+            raise ClaimLost(f"row {self.key!r} is no longer due, or is no longer held")
+        self._phase = _Phase.RUNNING
+        if holder.ledger.target.rows.lazy:
+            attempt.open_session()
+        attempt.claim = self
+        self._outer = current.get()
+        current.set(attempt)
+        row: R = attempt.row
+        return row
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        outer, self._outer = self._outer, None
+        current.set(outer)
+        self._attempt.claim = None
+        self._finish(error)
+        # An enclosing block that it never reached would end cleanly, and mark an unsent row.
+        enclosed = outer is not None and outer.claim is not None
+        return isinstance(steering(error), Postpone | GiveUp) and not enclosed
+
+    def _finish(self, error: BaseException | None) -> None:
+        failed = error is not None or self._attempt.error is not None
+        self._phase = _Phase.FAILED if failed else _Phase.ENDED
+        try:
+            self._attempt.finish(error, wait=True)
+        except ClaimLost:
+            if isinstance(error, Exception | None):  # never hide a KeyboardInterrupt
+                raise
+
+    def __del__(self) -> None:
+        if self._phase is _Phase.NEW and not sys.is_finalizing():
+            self._attempt.give_back()
+
+    def __repr__(self) -> str:
+        return f"<Claim key={self.key!r} attempt={self.attempt}>"
+
+
+class Claims(list[Claim[R]]):
+    """A list of claims. Iterating skips those whose row has stopped being due."""
+
+    def __iter__(self) -> Iterator[Claim[R]]:
+        return filter(Claim.ready, super().__iter__())
+
+
+def current_claim() -> Claim[UserRow]:
+    """Return the claim of the row being delivered, from a handler or inside `with claim`."""
+    attempt = current.get()
+    if attempt is None:
+        raise LooperError("current_claim() only works during a delivery")
+    return attempt.claim if isinstance(attempt.claim, Claim) else Claim(attempt, running=True)

@@ -1,0 +1,223 @@
+"""One process's hold on one outbox: claiming, and the threads that keep what it has claimed."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from looper import forks, log
+from looper.db.outage import Outage
+from looper.db.resolve import source_of
+from looper.db.transaction import ORDINARY, Deadline
+from looper.db.transactor import Transactor
+from looper.db.types import Key, UserRow
+from looper.delivery.leases import Lease, Leases, Reading
+from looper.delivery.recorder import Events, Recorder
+from looper.ledger.claim import Demand, claim_batch
+from looper.ledger.draft import ClaimedBatch
+from looper.ledger.ledger import Ledger
+from looper.ledger.outcome import RELEASED
+from looper.ledger.renew import reread
+from looper.ledger.search import Search
+from looper.table.rows import UnreadableRow
+from looper.table.spec import Spec
+
+FRESH_SECONDS = 0.1  # a row that has waited longer is read again before it starts
+_LEAST_REREAD = 16
+_LINGER_SECONDS = 2
+
+# A claimed row that has not started. A batch's attempts, made all at once, would set off the
+# garbage collector for each batch, and so stall the process. Tuples are reused.
+QueuedRow: TypeAlias = tuple[Lease, Key, UserRow]
+
+_active: set["Holder"] = set()
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many outcomes of each kind a run recorded. `failed` leaves out rows that it parked."""
+
+    delivered: int = 0
+    failed: int = 0
+    postponed: int = 0
+    parked: int = 0
+
+
+class Holder:
+    """Ties the parts together, and owns their two threads, which run only while rows are held.
+
+    Args:
+        lends: The rows go to the application, which may never get round to them.
+    """
+
+    def __init__(
+        self,
+        transactor: Transactor,
+        spec: Spec[UserRow],
+        events: Events,
+        *,
+        outage: Outage | None = None,
+        lends: bool = False,
+        deadline: Deadline = ORDINARY,
+    ) -> None:
+        self.events, self._lends = events, lends
+        self.leases = Leases()
+        self.ledger = Ledger(transactor, spec, held=self.leases.held, deadline=deadline)
+        self.search = Search(self.ledger)
+        self.outage = outage or Outage(self.ledger.label)
+        self.recorder = Recorder(self.search, self.leases, self.outage, events)
+        self.source = source_of(transactor.engine)
+        self.orm = spec.mapper is not None
+        self.gave_back = False  # a row was given back since the last `sync`
+        self.pid = os.getpid()
+        self._lock = threading.Lock()
+        self._rereading = threading.Lock()
+        self._running = False
+
+    def counts(self) -> Counts:
+        return Counts(**{name: self.recorder.counts[name] for name in vars(Counts())})
+
+    def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
+        batch = claim_batch(self.search, demand, self._abandon)
+        lease = self._hold(batch)
+        return batch, list(zip(itertools.repeat(lease), batch.keys, batch.rows))
+
+    def give_back(self, lease: Lease, key: Key) -> None:
+        """Release a row, unless it has started. Safe in a finalizer."""
+        if lease.waiting.pop(key, False):
+            self.gave_back = True
+            self.recorder.submit(lease, key, RELEASED)
+
+    def _abandon(self, batch: ClaimedBatch) -> None:
+        self._give_back_waiting(self._hold(batch))
+
+    def _give_back_waiting(self, lease: Lease) -> None:
+        for key in list(lease.waiting):
+            self.give_back(lease, key)
+
+    def reread(self, lease: Lease, key: Key) -> None:
+        """Put a fresh reading of a row in `lease.readings`, and of those likely to start next."""
+        with self._rereading:
+            stale_before = time.monotonic() - FRESH_SECONDS
+            readings = lease.readings
+            if key in readings and readings[key].at > stale_before:
+                return
+            used = sum(each not in lease.waiting for each in list(readings))
+            stale = (k for k in list(lease.waiting) if k != key and not _is_fresh(lease, k))
+            keys = [key, *itertools.islice(stale, max(_LEAST_REREAD, 2 * used))]
+            try:
+                work = functools.partial(reread, self.ledger, lease.token, keys)
+                rows = lease.scope.run(self.ledger.run, work)
+            except Exception as error:
+                self.outage.failed("claim", error)
+                rows = {}
+            now, present = time.monotonic(), self.ledger.target.rows.present
+            fresh = {k: each for k, each in readings.copy().items() if k in lease.waiting}
+            for each in keys:
+                row = rows.get(each)
+                unusable = isinstance(row, UnreadableRow | None)
+                fresh[each] = Reading(now, None if unusable else present(row))
+            lease.readings = fresh
+
+    def sync(self) -> bool:
+        """Give the outcomes submitted so far one try. False if that is taking long."""
+        self.gave_back = False
+        done = self.recorder.ask_for_a_pass()
+        if not self._keep_running():
+            self.recorder.work(wait=0)
+        return done.wait(1)
+
+    def flush(self) -> None:
+        """Wait for the outcomes to land, for as long as some do within each lease."""
+        left, deadline = -1, 0.0
+        while not self.sync() or self.recorder.put_off:
+            if (held := self.leases.count()) != left:
+                left, deadline = held, time.monotonic() + self.ledger.spec.lease
+            elif time.monotonic() > deadline:
+                log.error("rows.unrecorded", table=self.ledger.label, count=held)
+                break
+            time.sleep(0.01)
+        self.recorder.failures.log_counts(now=True)
+
+    def close(self) -> None:
+        """Give back what never started, and wait for the outcomes. Running rows stay held."""
+        for lease in self.leases.all():
+            self._give_back_waiting(lease)
+        self.flush()
+
+    def _hold(self, batch: ClaimedBatch) -> Lease:
+        lease = self.leases.add(batch)
+        if batch.keys:
+            self._keep_running()
+        return lease
+
+    def _keep_running(self) -> bool:
+        """Start the threads if rows are held. Returns whether they run."""
+        with self._lock:
+            # A borrowed connection is not ours to use from another thread.
+            if not self._running and self.leases and not self.ledger.transactor.borrowed:
+                over = threading.Event()
+                for name, work in (("looper-record", self._record), ("looper-renew", self._renew)):
+                    threading.Thread(target=work, args=(over,), name=name, daemon=True).start()
+                self._running = True
+                _active.add(self)
+                _close_with_multiprocessing(self.pid)
+            return self._running
+
+    def _record(self, over: threading.Event) -> None:
+        while not over.is_set():
+            if self.recorder.work(wait=_LINGER_SECONDS):
+                continue
+            with self._lock:
+                if not self.leases:
+                    self.recorder.work(wait=0)  # for anyone who has just asked for a pass
+                    self.recorder.failures.log_counts(now=True)
+                    self._running = False
+                    _active.discard(self)
+                    over.set()
+
+    def _renew(self, over: threading.Event) -> None:
+        period = self.ledger.spec.lease
+        # Often enough that a renewal which failed is tried several times within the grace.
+        while not over.wait(min(period / 20, 1)):
+            self.leases.renew(self.ledger, self.outage)
+            for lease in self.leases.all() if self._lends else ():
+                if len(lease.keys) > len(lease.waiting):
+                    lease.used_at = time.monotonic()
+                elif time.monotonic() - lease.used_at > period:
+                    # A reference cycle or a kept traceback may hold claims that no one will enter.
+                    self._give_back_waiting(lease)
+        self.outage.passed("renew")
+
+
+def _is_fresh(lease: Lease, key: Key) -> bool:
+    reading = lease.readings.get(key)
+    return reading is not None and time.monotonic() - reading.at <= FRESH_SECONDS
+
+
+@functools.cache
+def _close_with_multiprocessing(_pid: int) -> None:
+    """A child of multiprocessing ends without running `atexit`."""
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        multiprocessing.Finalize(None, _close_all, exitpriority=0)
+
+
+@atexit.register
+def _close_all() -> None:
+    for holder in list(_active):
+        with contextlib.suppress(KeyboardInterrupt):
+            holder.close()
+
+
+def _leave_to_parent() -> None:
+    while _active:
+        _active.pop().leases.let_lapse()
+
+
+forks.in_each_child(_leave_to_parent)

@@ -1,0 +1,297 @@
+"""Write outcomes until they land."""
+
+import itertools
+import math
+import queue
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from looper import log
+from looper.db.outage import Outage
+from looper.db.transaction import Deadline
+from looper.db.types import Key, UserRow
+from looper.delivery.failures import FailureLog
+from looper.delivery.leases import Lease, Leases
+from looper.errors import LooperError
+from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome
+from looper.ledger.search import Search
+from looper.ledger.settle import settle
+from looper.ledger.write import Grant, SettleResult
+
+_TRICKLE, _GATHER_SECONDS = 100, 0.01
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_LARGEST_SET, _SMALL_SETS_SECONDS = 10_000, 60
+_IN_BACKGROUND = Deadline(lock_wait=0.05)
+
+Work = dict[Lease, dict[Key, Outcome]]
+
+
+class Events(Protocol):
+    """What the owner of the rows is told."""
+
+    def recorded(self) -> None:
+        """Some outcomes have been tried, so there may be room for more rows."""
+
+    def failed(self, row: UserRow, error: BaseException, parked: bool) -> None:
+        """An attempt failed. It is called on that attempt's thread, and may take its time."""
+
+    def failed_later(self, error: BaseException, parked: bool) -> None:
+        """An outcome could not be written as it was. This must not hold up the caller."""
+
+
+class Writes(Protocol):
+    """A handler's own writes, which commit with its outcome or not at all."""
+
+    def settle(self, outcome: Outcome, grant: Grant) -> SettleResult: ...
+
+
+class _Ending(NamedTuple):
+    lease: Lease
+    key: Key
+    outcome: Outcome
+    writes: Writes | None = None
+
+
+@dataclass
+class _Backlog:
+    """Outcomes that have met a lock or an outage, and wait for another try."""
+
+    work: Work = field(default_factory=dict)
+    with_writes: list[_Ending] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return sum(map(len, list(self.work.values()))) + len(self.with_writes)
+
+
+class Recorder:
+    """Owns the outcomes that are not yet written, and the counts of those that are."""
+
+    def __init__(self, search: Search, leases: Leases, outage: Outage, events: Events) -> None:
+        self._search, self._ledger, self._leases = search, search.ledger, leases
+        self._outage, self._events = outage, events
+        self.failures = FailureLog(search.ledger.label)
+        self.counts: Counter[Kind] = Counter()
+        self._counting = threading.Lock()
+        # A SimpleQueue, because a claim's __del__ puts to it from anywhere.
+        self._inbox: queue.SimpleQueue[Lease | _Ending | threading.Event] = queue.SimpleQueue()
+        self._backlog = _Backlog()
+        self._retry_at, self._pause = 0.0, _SHORTEST_PAUSE
+        self._set_size, self._set_size_until = _LARGEST_SET, 0.0
+
+    @property
+    def put_off(self) -> int:
+        return len(self._backlog)
+
+    def delivered(self, lease: Lease, key: Key) -> None:
+        """Submit the usual outcome. The recorder hears of it once, however many rows follow."""
+        lease.delivered.append(key)
+        if not lease.announced:
+            lease.announced = True
+            self._inbox.put(lease)
+
+    def submit(self, lease: Lease, key: Key, outcome: Outcome) -> None:
+        self._inbox.put(_Ending(lease, key, outcome))
+
+    def record_now(
+        self, lease: Lease, key: Key, outcome: Outcome, writes: Writes | None
+    ) -> SettleResult:
+        """Write an outcome on this thread if that is quick, and else later."""
+        # Behind a lock that the caller may itself hold, each try would only wait in vain.
+        deadline = Deadline(lock_wait=0 if self.put_off else 0.25, silence=5)
+        work = {lease: {key: outcome}}
+        result = lease.scope.run(self._write, work, deadline, writes)
+        if key in result.instead:
+            outcome, writes = result.instead[key], None
+            again = lease.scope.run(self._write, {lease: {key: outcome}}, deadline, None)
+            result.busy = again.busy
+        if result.busy:
+            self._inbox.put(_Ending(lease, key, outcome, writes))
+        return result
+
+    def ask_for_a_pass(self) -> threading.Event:
+        """Returns an event that is set once all that was submitted so far has had a try."""
+        done = threading.Event()
+        self._inbox.put(done)
+        return done
+
+    def work(self, wait: float) -> bool:
+        """Wait for outcomes, and write them. Returns whether there were any."""
+        try:
+            items = [self._inbox.get(timeout=min(wait, self._pause) if self._backlog else wait)]
+        except queue.Empty:
+            items = []
+        items += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+        count = self._pass(items) if items or self._backlog else 0
+        self.failures.log_counts()
+        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE) if self._backlog else _SHORTEST_PAUSE
+        if wait and self._outage.since is not None and self._backlog:
+            time.sleep(self._pause / 2)
+        elif wait and 0 < count < _TRICKLE and self._leases:
+            # Let a trickle gather: a transaction for each row would take the handlers' CPU.
+            time.sleep(_GATHER_SECONDS)
+        return bool(items)
+
+    def _pass(self, items: list[Lease | _Ending | threading.Event]) -> int:
+        """Try the new outcomes, and those that were put off. Returns how many were new."""
+        new: Work = defaultdict(dict)
+        later = _Backlog(defaultdict(dict))
+        for item in items:
+            if isinstance(item, Lease):
+                new[item].update(_collect(item))
+            elif isinstance(item, _Ending) and item.writes is None:
+                new[item.lease][item.key] = item.outcome
+            elif isinstance(item, _Ending):
+                later.with_writes.append(item)
+        self._write_all(new, later, contended=False)
+        self._retry(later)
+        self._backlog = later
+        self._events.recorded()
+        for item in items:
+            if isinstance(item, threading.Event):
+                item.set()
+        return sum(map(len, new.values()))
+
+    def _retry(self, later: _Backlog) -> None:
+        backlog, started = self._backlog, time.monotonic()
+        if started < self._retry_at:
+            for lease, outcomes in backlog.work.items():
+                later.work[lease].update(outcomes)
+            later.with_writes += backlog.with_writes
+            return
+        self._write_all(backlog.work, later, contended=True)
+        for ending in backlog.with_writes:
+            work = {ending.lease: {ending.key: ending.outcome}}
+            result = ending.lease.scope.run(self._write, work, _IN_BACKGROUND, ending.writes)
+            if result.busy:
+                later.with_writes.append(ending)
+                result.busy = set()
+            self._follow_up(work, result, later)
+        # Thousands of locked rows must not take all the time from the others.
+        cost = time.monotonic() - started
+        self._retry_at = started + cost + min(3 * cost, _LONGEST_PAUSE)
+
+    def _write_all(self, work: Work, later: _Backlog, *, contended: bool) -> None:
+        size = self._set_size if time.monotonic() < self._set_size_until else _LARGEST_SET
+        for part in _sets(work, size):
+            surroundings = next(iter(part)).scope
+            result = surroundings.run(self._write, part, _IN_BACKGROUND, None, contended)
+            self._follow_up(part, result, later)
+
+    def _follow_up(self, work: Work, result: SettleResult, later: _Backlog) -> None:
+        """Keep what has to be tried again, and tell of what no caller is waiting to hear."""
+        if result.busy or result.instead:
+            for lease, outcomes in work.items():
+                for key in outcomes.keys() & (result.busy | result.instead.keys()):
+                    later.work[lease][key] = result.instead.get(key, outcomes[key])
+        for key in result.lost:
+            self.report_lost(key)
+        for error, parked in late_failures(result):
+            self._events.failed_later(error, parked)
+
+    def _write(
+        self, work: Work, deadline: Deadline, writes: Writes | None, contended: bool = False
+    ) -> SettleResult:
+        """Try one set, in which no key comes twice."""
+        outcomes: dict[Key, Outcome] = {}
+        grants: dict[Key, Grant] = {}
+        for lease, own in work.items():
+            outcomes |= own
+            grants |= dict.fromkeys(own, self._leases.grant(lease))
+        try:
+            if writes is None:
+                result = settle(self._ledger, outcomes, grants, deadline, contended=contended)
+            else:
+                result = writes.settle(*outcomes.values(), *grants.values())
+        except Exception as error:  # as from a listener of the application's
+            result = SettleResult(busy=set(outcomes), outage=error, doubtful=True)
+        if result.outage:
+            self._outage.failed("settle", result.outage)
+        else:
+            self._outage.passed("settle")
+        if result.largest:
+            self._set_size = result.largest
+            self._set_size_until = time.monotonic() + _SMALL_SETS_SECONDS
+        for lease, own in work.items():
+            self._account(lease, own, result)
+        return result
+
+    def _account(self, lease: Lease, outcomes: dict[Key, Outcome], result: SettleResult) -> None:
+        """Count what was written, and let go of it."""
+        lease.doubtful |= result.doubtful
+        unusual = {key: outcome for key, outcome in outcomes.items() if outcome is not DELIVERED}
+        counts = Counter(outcome.kind for outcome in unusual.values())
+        counts[Kind.DELIVERED] += len(outcomes) - len(unusual)
+        kept = outcomes.keys() & (result.busy | result.instead.keys())
+        for key in outcomes.keys() & result.lost:
+            # After a lost reply, a missing entry most likely means that the commit landed.
+            if lease.doubtful or outcomes[key] is RELEASED:
+                result.lost.remove(key)
+        for key in kept | (outcomes.keys() & (result.lost | result.stranded.keys())):
+            counts[outcomes[key].kind] -= 1
+            counts[Kind.PARKED] += key in result.stranded
+            if key in result.instead:
+                self.failures.report(self._ledger.public_key(key), result.instead[key])
+            elif key in result.stranded and outcomes[key].error:
+                del result.stranded[key]  # its failure has been told of
+        with self._counting:
+            self.counts.update(counts)
+        self._leases.settled(lease, outcomes.keys() - kept if kept else outcomes)
+        delays = (each.delay for each in unusual.values() if each.kind is not Kind.PARKED)
+        if (soonest := min(delays, default=math.inf)) < math.inf:
+            self._search.expect(soonest)
+
+    def report_lost(self, key: Key) -> None:
+        log.warning("claim.lost", table=self._ledger.label, key=self._ledger.public_key(key))
+
+
+def late_failures(result: SettleResult) -> Iterator[tuple[BaseException, bool]]:
+    """The errors of attempts that failed only as they were recorded, and whether each parked."""
+    for key, outcome in result.instead.items():
+        if outcome.error is not None:
+            yield result.errors.get(key) or LooperError(outcome.error), outcome.kind is Kind.PARKED
+    for reason in result.stranded.values():
+        yield LooperError(reason), True
+
+
+def _collect(lease: Lease) -> dict[Key, Outcome]:
+    lease.announced = False  # first, so that a key which comes too late announces it again
+    keys = lease.delivered[:]
+    del lease.delivered[: len(keys)]
+    return dict.fromkeys(keys, DELIVERED)
+
+
+def _sets(work: Work, size: int) -> Iterator[Work]:
+    """Split work into sets of at most `size` rows, each of one scope.
+
+    A key that was lost and claimed again is in two leases. Those never share a set, or the old
+    lease's outcome could pass under the new one's token.
+    """
+    part: Work = {}
+    held: set[Key] = set()
+    count = 0
+    for lease, outcomes in work.items():
+        if not lease.keys.issuperset(outcomes):  # it was let lapse
+            outcomes = {key: outcome for key, outcome in outcomes.items() if key in lease.keys}
+        for piece in _pieces(outcomes, size):
+            other_scope = part and next(iter(part)).scope is not lease.scope
+            if part and (
+                other_scope or count + len(piece) > size or not held.isdisjoint(lease.keys)
+            ):
+                yield part
+                part, held, count = {}, set(), 0
+            part[lease] = piece
+            held |= lease.keys
+            count += len(piece)
+    if part:
+        yield part
+
+
+def _pieces(outcomes: dict[Key, Outcome], size: int) -> list[dict[Key, Outcome]]:
+    if len(outcomes) <= size:
+        return [outcomes] if outcomes else []
+    items = iter(outcomes.items())
+    return [dict(itertools.islice(items, size)) for _ in range(0, len(outcomes), size)]

@@ -1,0 +1,86 @@
+"""The long way to claim, for rows that may have an entry already: retries, edits and rivals."""
+
+from collections.abc import Sequence
+
+from looper.db.transaction import Transaction
+from looper.db.types import Key
+from looper.errors import GiveUp
+from looper.ledger.draft import Draft
+from looper.ledger.ledger import Ledger
+from looper.ledger.recover import DIED, SUSPECT
+from looper.ledger.sql import Entry
+from looper.table.identity import BARE
+from looper.table.rows import UnreadableRow
+
+Suspects = dict[Key, bool]  # and whether the next attempt would be its last
+
+
+def claim_existing(
+    ledger: Ledger, tx: Transaction, draft: Draft, keys: Sequence[Key], suspects: Suspects | None
+) -> list[Key]:
+    """Claim these rows if they are free, and return those won.
+
+    A suspect is only noted in `suspects`. With None there, it is claimed too.
+    """
+    sql, window, lease = draft.sql, ledger.window(tx), ledger.lease(draft.token)
+    locked = sql.ops.lock(tx, keys)
+    if not locked:
+        return []
+    entries = sql.entries(tx, locked, window)
+    free = [entry for entry in entries.values() if entry.token is None and entry.claimable]
+    afresh = [entry.key for entry in free if entry.afresh]
+    again = [
+        entry.key
+        for entry in free
+        if entry.expired and not entry.afresh and _may_retake(ledger, tx, draft, entry, suspects)
+    ]
+    if new := [key for key in locked if key not in entries]:
+        sql.ops.insert_entries(tx, new, lease | window | {"unreadable": 1})
+    take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
+    restart = f"{take}, attempts = 1, deaths = 0, error = NULL, replaced = {sql.identity.layout}"
+    sql.update(tx, afresh, restart, "token IS NULL", lease)
+    sql.update(tx, again, f"{take}, attempts = attempts + 1", "token IS NULL", lease)
+    sql.note_edits(tx, afresh + again)
+    if new or afresh or again:
+        # A sweep or a retry takes no row lock, so only the entries can say who won.
+        entries = sql.entries(tx, locked, window)
+    return _won(ledger, draft, keys, entries)
+
+
+def _may_retake(
+    ledger: Ledger, tx: Transaction, draft: Draft, entry: Entry, suspects: Suspects | None
+) -> bool:
+    if entry.deaths < SUSPECT:
+        return True
+    most = _max_attempts(ledger, tx, entry)
+    if entry.deaths > SUSPECT and entry.attempts >= most:
+        draft.doomed[entry.key] = GiveUp(f"{DIED}, {entry.deaths} times in a row")
+    elif suspects is not None:
+        suspects[entry.key] = entry.attempts + 1 >= most
+        return False
+    return True
+
+
+def _max_attempts(ledger: Ledger, tx: Transaction, entry: Entry) -> int:
+    if entry.layout == BARE:
+        return 0  # it was too large to load with others, so its size is the likely cause
+    if ledger.spec.retries_vary:
+        (row,) = ledger.target.rows.load(tx, [entry.key])
+        if not isinstance(row, UnreadableRow):
+            return ledger.spec.retries_for(ledger.target.rows.present(row)).max_attempts
+    return ledger.spec.max_attempts
+
+
+def _won(ledger: Ledger, draft: Draft, keys: Sequence[Key], entries: dict[Key, Entry]) -> list[Key]:
+    won, earlier = [], set(draft.keys)
+    for key in dict.fromkeys(keys):
+        entry = entries.get(key)
+        if entry is None or entry.token != draft.token or key in earlier:
+            continue
+        won.append(key)
+        # A doomed row won't run, so its claim is no attempt.
+        draft.attempts[key] = entry.attempts - (key in draft.doomed)
+        if entry.due is None:
+            name = ledger.spec.scheduled_at
+            draft.doomed[key] = GiveUp(f"its {name} can't be read as a time; correct it")
+    return won

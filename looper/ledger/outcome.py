@@ -1,0 +1,27 @@
+"""How an attempt ended, as the ledger is told of it."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Kind(enum.StrEnum):
+    DELIVERED = "delivered"
+    FAILED = "failed"
+    POSTPONED = "postponed"
+    PARKED = "parked"
+    RELEASED = "released"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """Holds text, never the exception, whose traceback would keep the handler's locals alive."""
+
+    kind: Kind
+    attempts: int = 0  # spent, this one included
+    delay: float = 0
+    until: float | None = None
+    error: str | None = None
+
+
+DELIVERED = Outcome(Kind.DELIVERED)
+RELEASED = Outcome(Kind.RELEASED)

@@ -1,0 +1,80 @@
+"""Take rows from holders that have stopped renewing, and delete entries that have no use."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from looper import log
+from looper.db.transaction import Transaction
+from looper.db.types import Key
+from looper.ledger.ledger import Ledger
+from looper.ledger.outcome import RELEASED
+from looper.ledger.schema import IN_GRACE, STRANDED
+from looper.ledger.sql import State
+from looper.ledger.stranded import strand
+
+# A row that was in hand at this many deaths in a row may be their cause. It is kept apart from
+# other suspects, and its last attempt runs with nothing beside it.
+SUSPECT = 2
+DIED = "its process died, or was cut off from the database for longer than the lease"
+
+
+def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, patient: bool) -> bool:
+    """Flag entries that have expired, and free those whose grace has too, unless `patient`.
+
+    Returns whether any were freed.
+    """
+    sql, own = ledger.sql, ledger.held()
+    entries = ledger.entries(tx, sql.ops.lock(tx, keys)).values()
+    expired = [e for e in entries if e.token is not None and e.token not in own and e.expired]
+    # A renewal takes no row lock, so these writes look again at what it may just have changed.
+    still = f"token IS NOT NULL AND held_until <= {sql.clock}"
+    flag = f"flagged = {IN_GRACE}, held_until = {sql.clock} + :grace"
+    unflagged = [entry.key for entry in expired if not entry.flagged]
+    sql.update(tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace})
+
+    by_deaths: dict[int, list[Key]] = defaultdict(list)
+    for entry in expired:
+        if entry.flagged and not patient:
+            by_deaths[entry.deaths].append(entry.key)
+    evict = (
+        "token = NULL, flagged = 0, deaths = deaths + 1, error = :error, "
+        f"held_until = {sql.clock} + :delay"
+    )
+    for deaths, dead in by_deaths.items():
+        # Only a row that keeps killing its process is made to wait.
+        delay = ledger.spec.backoff.delay(deaths - SUSPECT) if deaths > SUSPECT else 0
+        params = {"delay": delay, "error": DIED}
+        if count := sql.update(tx, dead, evict, f"flagged = {IN_GRACE} AND {still}", params):
+            key = ledger.public_key(dead[0])
+            log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
+    _strand_unknown(ledger, tx, [e.key for e in expired if e.flagged and e.state == State.UNKNOWN])
+    return bool(by_deaths)
+
+
+def _strand_unknown(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
+    entries = ledger.entries(tx, keys).values() if keys else ()
+    if waits := [strand(ledger, e, RELEASED, cause=DIED) for e in entries if e.token is None]:
+        ledger.sql.ops.put_back(tx, waits)
+
+
+def sweep(ledger: Ledger, tx: Transaction) -> bool:
+    """Delete entries whose rows the application has deleted or marked. True if any were."""
+    sql = ledger.sql
+    # Long expired, so that a holder that is only late still finds its entry.
+    unheld = f"(token IS NULL OR held_until < {sql.clock} - 3600)"
+    cancelled = (
+        f"{sql.state} = {State.UNKNOWN} AND _entry.token IS NULL AND _entry.flagged <> {STRANDED}"
+    )
+    over = f"{sql.identity.own_stage} AND ({sql.state} = {State.DONE} OR {cancelled})"
+    # A row that a policy hides may be another tenant's.
+    if_unseen = "1 = 0" if ledger.target.table.facts.hides_rows else "1 = 1"
+    query = (
+        f"SELECT {sql.entry_keys} FROM {sql.ledger} _entry "
+        f"WHERE {unheld} AND coalesce({sql.of_row(over)}, {if_unseen}) LIMIT 1000"
+    )
+    keys = sql.keys.read(tx.rows(query))
+    if keys:
+        tx.write()
+        delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries} AND {unheld}"
+        tx.count(delete, sql.keys.bind(keys))
+    return bool(keys)

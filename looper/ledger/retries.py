@@ -1,0 +1,110 @@
+"""Find rows whose wait is over, in the ledger, and give them their place in line."""
+
+import heapq
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from looper.db.dialects.base.ops import Candidate
+from looper.db.transaction import Transaction
+from looper.db.types import Params, Value
+from looper.ledger.ledger import Ledger
+from looper.ledger.recover import recover_expired
+from looper.ledger.sql import Sql
+from looper.ledger.throttle import Throttle
+
+_AHEAD = 20_000
+
+
+class Turn(NamedTuple):
+    since: float
+    is_retry: bool
+    candidate: Candidate
+
+
+class Retries:
+    """Owns the due entries that were read ahead of need. No index finds them, so scans are rare."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        # Within half the lease, so that every expiry is seen coming.
+        self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2)
+        self._due: deque[Candidate] = deque()
+        self._unread = False  # the next wait to end is yet to be looked up
+        self._troubled_at = float("-inf")
+        self._retry_went_last = False
+
+    def scan(self, tx: Transaction, sql: Sql, window: Params) -> None:
+        found = self._find(tx, sql, window)
+        if expired := [each.key for each in found if each.position < 0]:
+            # Its holder may have been cut off by the same outage as this process.
+            patient = time.monotonic() - self._troubled_at < self._ledger.grace
+            if recover_expired(self._ledger, tx, expired, patient=patient):
+                found = self._find(tx, sql, window)
+            if patient:
+                self.throttle.want(self._troubled_at + self._ledger.grace)
+        self._due = deque(each for each in found if each.position >= 0)
+        self._unread = True
+
+    def _find(self, tx: Transaction, sql: Sql, window: Params) -> list[Candidate]:
+        began = time.monotonic()
+        rows = tx.rows(sql.due_entries(), window | {"limit": _AHEAD})
+        self.throttle.ran(began, time.monotonic(), self._ledger.clock.round_trip)
+        if len(rows) == _AHEAD:
+            self.throttle.want(time.monotonic())
+        return list(map(Candidate._make, sql.keys.fold(rows)))
+
+    def head(self, count: int) -> list[Candidate]:
+        return list(itertools.islice(self._due, count)) if self._due else []
+
+    def passed(self, turns: Sequence[Turn]) -> None:
+        for turn in turns:
+            self._retry_went_last = turn.is_retry
+            if turn.is_retry:
+                self._due.popleft()
+
+    def forget(self) -> None:
+        """Drop what was read ahead, and read it again at the next claim."""
+        self._due.clear()
+        self.throttle.want(time.monotonic())
+
+    def note_outage(self) -> None:
+        self._troubled_at = time.monotonic()
+
+    def in_line(self, due: Sequence[Candidate], new: Sequence[Candidate]) -> list[Turn]:
+        schedule = self._ledger.target.schedule
+        return in_line(due, new, schedule.instant if schedule else None, self._retry_went_last)
+
+    def look_ahead(self, tx: Transaction, now: float) -> None:
+        """After each scan, ask for the next at the time when the next wait or lease ends."""
+        if self._unread:
+            self._unread = False
+            query = f"SELECT min(held_until) FROM {self._ledger.sql.ledger} WHERE held_until > :now"
+            if (until := tx.scalar(query, {"now": now})) is not None:
+                self.throttle.want(time.monotonic() + until - self._ledger.clock.now(tx))
+
+
+def in_line(
+    due: Sequence[Candidate],
+    new: Sequence[Candidate],
+    instant: Callable[[Value], float] | None,
+    retry_went_last: bool,
+) -> list[Turn]:
+    """Merge retries with new rows, by when each became due, as far as both are known.
+
+    It ends with the last new row, as more of them may come before the next retry. Rows that have
+    no time take turns with the retries.
+    """
+    if instant is None:
+        start = 1.5 if retry_went_last else 0.5
+        retries = [Turn(each.position and start + n, True, each) for n, each in enumerate(due)]
+        firsts = [Turn(n + 1, False, each) for n, each in enumerate(new)]
+    else:
+        retries = [Turn(each.position, True, each) for each in due]
+        firsts = [Turn(instant(each.position), False, each) for each in new]
+    turns = list(heapq.merge(retries, firsts, key=lambda turn: turn.since))
+    while firsts and turns[-1].is_retry:
+        turns.pop()
+    return turns

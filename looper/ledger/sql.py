@@ -1,0 +1,230 @@
+"""The SQL that claims, renews and settles, written once for all databases.
+
+In it, `_entry` is the ledger. Locks are always taken on the row first, and its entry second.
+"""
+
+import enum
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, Boolean, Column, Enum, Float, Integer, Numeric, Time, Uuid
+
+from looper.db.dialects.base.ops import OVERSIZE, Scan, Terms
+from looper.db.transaction import Transaction
+from looper.db.types import Key, Params, UserColumn, Value
+from looper.ledger.schema import STRANDED
+from looper.ledger.target import Target
+from looper.table.identity import BARE, Identity, is_time
+
+
+class State(enum.IntEnum):
+    """What a row's mark says."""
+
+    GONE = 0
+    PENDING = 1
+    RUNNING = 2  # as the application's own code has written
+    DONE = 3
+    UNKNOWN = 4  # a flag's value that Looper was not told of
+
+
+class Entry(NamedTuple):
+    """A ledger entry, and how its row stands now. `Identity` explains the comparisons."""
+
+    key: Key
+    token: int | None
+    expired: bool
+    attempts: int
+    flagged: int
+    deaths: int
+    layout: int
+    digest: str
+    digest_now: str | None  # None if the two can't be compared
+    moved: bool
+    restamped: bool
+    timeless: bool
+    afresh: bool
+    state: int
+    claimable: bool
+    due: bool | None  # None if its time can't be read
+    in_future: bool
+    flag: Value  # if the state is UNKNOWN
+
+
+class Sql:
+    """One table's statements. The `bare` ones neither measure nor read a row's content."""
+
+    def __init__(self, target: Target, clock: str, *, bare: bool = False) -> None:
+        table, mark, schedule = target.table, target.mark, target.schedule
+        self.target, self.clock, self.bare = target, clock, bare
+        self.table, self.keys, self.where = table.name, table.keys, target.where
+        self.ledger = table.dialect.quote(target.ledger.schema, target.ledger.name)
+        self.identity = identity = Identity(table, schedule, mark.stage, bare=bare)
+        self.tokens = table.dialect.keys([Column(None, BigInteger)], table.keys.driver, "tokens")
+
+        self.key_columns = [table.column(key) for key in table.key_columns]
+        self.entry_columns = [f"_entry.{name}" for name in self.keys.names]
+        self.entry_keys = self.keys.select(self.entry_columns)
+        pairs = zip(self.entry_columns, self.key_columns, strict=True)
+        self.same = " AND ".join(f"{entry} = {key}" for entry, key in pairs)
+
+        self.pending = mark.any_of(mark.pending_tests)
+        # A CASE also hides the test from the planner, which would else answer a look-up by key
+        # from the index of pending rows.
+        self.state = (
+            f"CASE WHEN {self.key_columns[0]} IS NULL THEN {State.GONE} "
+            f"WHEN {self.pending} THEN {State.PENDING} WHEN {mark.running} THEN {State.RUNNING} "
+            f"WHEN {mark.done} THEN {State.DONE} ELSE {State.UNKNOWN} END"
+        )
+        markable = f"{self.state} IN ({State.PENDING}, {State.RUNNING})"
+        self.position = schedule.position if schedule else "0"
+        # Whether the time has come, or NULL if it can't be read.
+        self.due = f"({schedule.sql} IS NOT NULL AND {schedule.passed})" if schedule else "(1 = 1)"
+        self.afresh = f"(_entry.flagged = {STRANDED} OR {identity.afresh})"
+        # NOT EXISTS would be planned as a join, which scans the ledger.
+        self.free = f"coalesce({self.of_entry(f'_entry.token IS NULL AND {self.afresh}')}, 1 = 1)"
+        self.claimable = f"({markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
+        self.size = "0" if bare else self._size()
+
+        self.ops = table.dialect.ops(
+            Terms(
+                table=self.table,
+                ledger=self.ledger,
+                keys=self.keys,
+                key_columns=self.key_columns,
+                value_columns=[] if bare else target.rows.plain_columns,
+                index_hint=table.facts.index_hint if table.indexed else "",
+                clock=clock,
+                pending=[f"{mark.sql} {test}" for test in mark.pending_tests],
+                wanted=f"{self.state} = {State.PENDING} AND {self.where}",
+                markable=markable,
+                due=self.due,
+                position=self.position,
+                size=self.size,
+                seen=identity.seen,
+                digest=identity.digest,
+                layout=identity.layout,
+                set_mark=f"{mark.name} = {mark.value}",
+                same=self.same,
+                unchanged=identity.unchanged,
+                held=self.tokens.among(["token"]),
+            )
+        )
+        self.scans = self._scans()
+
+    def of_entry(self, value: str) -> str:
+        """A value from a row's entry, or NULL if it has none."""
+        return f"(SELECT {value} FROM {self.ledger} _entry WHERE {self.same})"
+
+    def of_row(self, value: str) -> str:
+        """A value from an entry's row, or NULL if that is gone."""
+        return f"(SELECT {value} FROM {self.table} WHERE {self.same})"
+
+    def _size(self) -> str:
+        table = self.target.table
+        sizes = [
+            f"coalesce({table.dialect.size(table.column(column), column)}, 0)"
+            for column in table.real.c
+            if _can_be_large(column)
+        ]
+        return " + ".join(sizes) or "0"
+
+    def _scans(self) -> dict[str, Scan]:
+        """By the names that `Position` gives them."""
+        schedule, keys = self.target.schedule, ", ".join(self.key_columns)
+        after_key = f"({keys}) > ({', '.join(f':{name}' for name in self.keys.names)})"
+
+        def scan(condition: str, order: str, sorts: bool = False) -> Scan:
+            return Scan(f"{self.where} AND {condition} AND {self.free}", order, sorts)
+
+        if schedule is None:
+            self.reached = "1 = 1"
+            return {"top": scan("1 = 1", keys), "ties": scan(after_key, keys)}
+        time, at = schedule.sql, schedule.stored(":at")
+        # A time that can't be read is a candidate too, so that it gets reported.
+        due, order = f"coalesce({self.due}, 1 = 1)", f"{time}, {keys}"
+        self.reached = (
+            f"{time} <= {schedule.stored(':high')} "
+            f"AND CASE WHEN {time} < {schedule.stored(':low')} THEN 1 = 1 ELSE {due} END"
+        )
+        onward = f"{time} >= {at} AND ({time} > {at} OR {after_key})"
+        return {
+            "top": scan(self.reached, order),
+            "ties": scan(f"{time} = {at} AND {after_key}", keys),
+            "later": scan(f"{time} > {at} AND {self.reached}", order),
+            "onward": scan(f"{onward} AND {self.reached}", order),
+            "sorted": scan(due, f"coalesce({schedule.seconds}, 0), {keys}", sorts=True),
+        }
+
+    def due_entries(self) -> str:
+        """Entries whose lease or wait is over, as candidates, by when they became due again.
+
+        That is -1 for those that have a holder, and 0 for those whose holder died.
+        """
+        unknown = f"{self.state} = {State.UNKNOWN} AND {self.identity.own_stage}"
+        ours = f"{self.claimable} OR (_entry.token IS NOT NULL AND {unknown})"
+        size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {self.size} END"
+        return (
+            f"SELECT {self.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 "
+            "WHEN deaths > 0 THEN 0 ELSE held_until END AS looper_at, "
+            f"{'0' if self.bare else self.of_row(size)} "
+            f"FROM {self.ledger} _entry WHERE held_until <= {self.clock} AND {self.of_row(ours)} "
+            f"ORDER BY looper_at, {', '.join(self.entry_columns)} LIMIT :limit"
+        )
+
+    def entries(self, tx: Transaction, keys: Collection[Key], window: Params) -> dict[Key, Entry]:
+        identity, mark = self.identity, self.target.mark
+        values = [
+            "_entry.token",
+            f"_entry.held_until <= {self.clock}",
+            "_entry.attempts, _entry.flagged, _entry.deaths, _entry.replaced, _entry.digest",
+            f"CASE WHEN {identity.comparable} THEN {identity.digest} END",
+            identity.moved,
+            identity.restamped,
+            identity.timeless,
+            self.afresh,
+            self.state,
+            self.claimable,
+            self.due,
+            f"{self.position} IS NOT NULL AND NOT {self.due}",
+            f"CASE WHEN {self.state} = {State.UNKNOWN} THEN {mark.sql} END",
+        ]
+        rows = tx.rows(
+            f"SELECT {self.entry_keys}, {', '.join(values)} FROM {self.ledger} _entry "
+            f"LEFT JOIN {self.table} {self.ops.by_key} ON {self.same} "
+            f"WHERE {self.keys.among(self.entry_columns)}",
+            window | self.keys.bind(keys),
+        )
+        return {entry.key: entry for entry in map(Entry._make, self.keys.fold(rows))}
+
+    def update(
+        self, tx: Transaction, keys: Collection[Key], values: str, condition: str, params: Params
+    ) -> int:
+        """Set `values` in those of the entries that meet `condition`."""
+        if not keys:
+            return 0
+        return tx.count(
+            f"UPDATE {self.ledger} AS _entry SET {values} "
+            f"WHERE {self.keys.among(self.entry_columns)} AND {condition}",
+            params | self.keys.bind(keys),
+        )
+
+    def note_edits(self, tx: Transaction, keys: Collection[Key]) -> None:
+        """Bring the entries of locked rows up to date with them."""
+        identity = self.identity
+        values = f"seen = {self.of_row(identity.seen)}"
+        is_bare = f"_entry.replaced = {BARE}"  # and stays so: its content is not to be read
+        bare = Identity(self.target.table, None, self.target.mark.stage, bare=True)
+        digest = f"CASE WHEN {is_bare} THEN {bare.digest} ELSE {identity.digest} END"
+        values += f", digest = {self.of_row(digest)}"
+        if identity.untimed:
+            witness = f"({identity.stored_witness} ORDER BY {self.key_columns[0]} DESC LIMIT 1)"
+            values += f", holder = CASE WHEN token IS NULL THEN {witness} ELSE holder END"
+        values += f", replaced = CASE WHEN {is_bare} THEN {BARE} ELSE {identity.layout} END"
+        self.update(tx, keys, values, "1 = 1", {})
+
+
+def _can_be_large(column: UserColumn) -> bool:
+    fixed = (Integer, Numeric, Float, Boolean, Enum, Uuid, Time)
+    if isinstance(column.type, fixed) or is_time(column):
+        return False
+    return (getattr(column.type, "length", None) or 1000) >= 1000

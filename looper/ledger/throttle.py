@@ -1,0 +1,85 @@
+"""When chores that cost the database something may run. Pure: callers pass the time."""
+
+import math
+from collections import deque
+
+_STREAK_CLAIMS, _STREAK_GAP = 32, 0.02
+
+
+class Throttle:
+    """Lets a chore run whenever asked while it is cheap, and a fiftieth of the time if not."""
+
+    def __init__(self, *, cheap: float, longest: float, samples: int) -> None:
+        self._cheap, self._longest = cheap, longest
+        # The least of a few, so that one hiccup doesn't count.
+        self._costs: deque[float] = deque([0.0], maxlen=samples)
+        self._began = self._ended = -math.inf
+        self._wanted_at = math.inf
+        self._written_at = math.inf  # known only where a watcher sees every write
+
+    @property
+    def costly(self) -> bool:
+        return min(self._costs.copy()) > self._cheap
+
+    def next_run(self, floor: float = 0) -> float:
+        """When the chore may run again, if its runs are to be `floor` seconds apart at least."""
+        excess = max(0.0, min(self._costs.copy()) - self._cheap)
+        gap = min(max(50 * excess, floor), self._longest)
+        if self._written_at < self._began:
+            gap = 1000 * excess  # with no write since, it would find nothing new
+        return min(max(self._wanted_at, self._ended + 4 * excess), self._ended + gap)
+
+    def next_needed(self) -> float:
+        """When to wake up for the chore, since it is known to have something to find."""
+        unseen_write = self._began <= self._written_at < math.inf
+        if unseen_write:
+            return self.next_run()
+        return max(self.next_run(), self._wanted_at)
+
+    def want(self, at: float) -> None:
+        """Ask for a run at this time, at the price of up to a fifth of the time."""
+        self._wanted_at = min(self._wanted_at, at)
+
+    def note_write(self, at: float) -> None:
+        self._written_at = at
+
+    def ran(self, began: float, ended: float, round_trip: float = 0) -> None:
+        """Note a run. Time on the network costs the database nothing."""
+        self._began, self._ended = began, ended
+        cost = ended - began - round_trip
+        if min(cost, self._costs[-1]) > 25 * self._cheap:
+            self._costs.clear()  # twice this slow is no hiccup
+        self._costs.append(cost)
+        if self._wanted_at <= began:
+            self._wanted_at = math.inf
+
+
+class Streak:
+    """Notices someone who drains a backlog row by row, and needn't start over for each."""
+
+    def __init__(self) -> None:
+        self._length = 0
+        self._filled_at = -math.inf
+
+    def claim_begins(self, now: float) -> None:
+        self._length = self._length + 1 if now - self._filled_at <= _STREAK_GAP else 0
+
+    def claim_ends(self, now: float, *, filled: bool) -> None:
+        self._filled_at = now if filled else -math.inf
+
+    def end(self) -> None:
+        self._length = 0
+
+    @property
+    def begun(self) -> bool:
+        return self._length > 0
+
+    @property
+    def lookahead(self) -> int:
+        """How many candidates to read at once."""
+        return _STREAK_CLAIMS if self._length > _STREAK_CLAIMS else 0
+
+    @property
+    def floor(self) -> float:
+        """The least time between two runs of a chore."""
+        return 2 * _STREAK_GAP if self.lookahead else 0

@@ -1,0 +1,237 @@
+"""Write any outcomes, for rows in any state, in a fixed number of statements."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from looper import log
+from looper.db import checksums
+from looper.db.dialects.base.ops import Wait
+from looper.db.transaction import Transaction
+from looper.db.types import Key
+from looper.errors import LooperError
+from looper.ledger import stranded
+from looper.ledger.draft import Witness
+from looper.ledger.ledger import Ledger
+from looper.ledger.outcome import Kind, Outcome
+from looper.ledger.schema import PARKED, pack_error
+from looper.ledger.sql import Entry, State
+
+_LEAST_DELAY = 0.1
+AMBIGUOUS = (
+    "its content was overwritten while it ran, and the database may have given its key to a new "
+    "row, so Looper can't tell whether this row was sent; mark it or retry it. To avoid this, "
+    "declare the key AUTOINCREMENT, store times with fractions of a second, or pass version="
+)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What entitles a process to settle a row.
+
+    Attributes:
+        witness: As the claim saw it.
+        witness_waits: This process holds the witness, and has not started it.
+    """
+
+    token: int
+    witness: Witness | None = None
+    witness_waits: bool = False
+
+
+@dataclass
+class SettleResult:
+    """The keys whose outcomes were not written as given.
+
+    Attributes:
+        busy: Locked, or cut off by `outage`. Try them again.
+        lost: No longer this holder's.
+        instead: Not written. Write these outcomes in their place.
+        errors: Why, for those of them that the database refused.
+        stranded: Written as parked, each with its reason.
+        doubtful: A commit may have landed though it failed, so missing entries prove nothing.
+        largest: The most rows that the database was found to take at once.
+    """
+
+    busy: set[Key] = field(default_factory=set)
+    lost: set[Key] = field(default_factory=set)
+    instead: dict[Key, Outcome] = field(default_factory=dict)
+    errors: dict[Key, Exception] = field(default_factory=dict)
+    stranded: dict[Key, str] = field(default_factory=dict)
+    outage: Exception | None = None
+    doubtful: bool = False
+    largest: int | None = None
+
+    def add(self, other: "SettleResult") -> None:
+        self.busy |= other.busy
+        self.lost |= other.lost
+        self.instead |= other.instead
+        self.stranded |= other.stranded
+
+
+class MarkIgnored(LooperError):
+    """A trigger or a policy swallowed the mark."""
+
+
+def write_outcomes(
+    ledger: Ledger,
+    tx: Transaction,
+    outcomes: Mapping[Key, Outcome],
+    grants: Mapping[Key, Grant],
+    *,
+    own_edits: bool = False,
+) -> SettleResult:
+    """With `own_edits`, the transaction has the handler's writes, which never make a new row."""
+    locked = set(ledger.sql.ops.lock(tx, outcomes))
+    # Read after the lock, which everyone who changes a token takes first.
+    entries = ledger.entries(tx, outcomes)
+    plan = _Plan(ledger, tx, own_edits)
+    for key, outcome in outcomes.items():
+        entry = entries.get(key)
+        if entry is None or entry.token != grants[key].token:
+            plan.result.lost.add(key)
+        elif entry.state == State.GONE:
+            plan.orphans.append(key)
+        elif key not in locked:
+            plan.result.busy.add(key)
+        else:
+            plan.decide(entry, outcome, grants[key])
+    plan.carry_out()
+    return plan.result
+
+
+class _Plan:
+    """Sorts locked rows by what is to be written for each, and then writes each sort at once."""
+
+    def __init__(self, ledger: Ledger, tx: Transaction, own_edits: bool) -> None:
+        self._ledger, self._tx, self._own_edits = ledger, tx, own_edits
+        self.result = SettleResult()
+        self.orphans: list[Key] = []
+        self._marks: list[Key] = []
+        self._forgotten: list[Key] = []
+        self._waits: list[Wait] = []
+        self._noted: list[Key] = []
+        self._intact: dict[Grant, bool] = {}
+
+    def decide(self, entry: Entry, outcome: Outcome, grant: Grant) -> None:
+        kind = outcome.kind
+        if entry.state == State.DONE or (kind is Kind.RELEASED and entry.state == State.UNKNOWN):
+            self._forgotten.append(entry.key)
+        elif entry.state == State.UNKNOWN:
+            self._waits.append(stranded.strand(self._ledger, entry, outcome))
+            self.result.stranded[entry.key] = stranded.explain(self._ledger, entry)
+        elif kind is Kind.RELEASED:
+            self._release(entry)
+        elif kind is not Kind.FAILED and self._is_new(entry):
+            # A failure keeps its backoff, or a handler that notes it in the row would spin.
+            log.info(
+                "row.replaced", table=self._ledger.label, key=self._ledger.public_key(entry.key)
+            )
+            self._start_afresh(entry)
+        elif kind is Kind.DELIVERED:
+            self._deliver(entry, grant)
+        else:
+            self._put_back(entry, outcome)
+
+    def _deliver(self, entry: Entry, grant: Grant) -> None:
+        if entry.moved and entry.in_future:
+            self._start_afresh(entry)
+        elif self._holds_outside(entry, _is_ambiguous) and not self._is_vouched_for(entry, grant):
+            self.result.instead[entry.key] = Outcome(Kind.PARKED, entry.attempts, error=AMBIGUOUS)
+        else:
+            self._forgotten.append(entry.key)
+            self._marks.append(entry.key)
+
+    def _release(self, entry: Entry) -> None:
+        if entry.attempts == 1:
+            self._start_afresh(entry)
+        else:
+            now = self._ledger.clock.now(self._tx)
+            self._waits.append(Wait(entry.key, now, entry.attempts - 1, entry.deaths, 0, None))
+
+    def _start_afresh(self, entry: Entry) -> None:
+        if entry.state == State.PENDING:
+            self._forgotten.append(entry.key)
+        else:  # without an entry, a running row would be someone else's
+            self._waits.append(Wait(entry.key, self._ledger.clock.now(self._tx), 0, 0, 0, None))
+            self._noted.append(entry.key)
+
+    def _put_back(self, entry: Entry, outcome: Outcome) -> None:
+        now = self._ledger.clock.now(self._tx)
+        until = now + outcome.delay if outcome.until is None else outcome.until
+        if outcome.kind is Kind.PARKED:
+            until = PARKED
+        elif outcome.attempts < entry.attempts:
+            until = max(
+                until, now + _LEAST_DELAY
+            )  # it costs no attempt, so nothing else ends a spin
+        error = outcome.error and pack_error(outcome.error)
+        self._waits.append(Wait(entry.key, until, outcome.attempts, 0, 0, error))
+        # What the attempt itself wrote to the row must not make it start afresh.
+        if entry.afresh or self._ledger.sql.identity.untimed or _is_overwritten(entry):
+            self._noted.append(entry.key)
+
+    def _is_new(self, entry: Entry) -> bool:
+        if self._ledger.target.table.version is not None:
+            return entry.restamped
+        return self._holds_outside(entry, _looks_new)
+
+    def _holds_outside(self, entry: Entry, test: Callable[[Entry], bool]) -> bool:
+        """Whether `test` holds, leaving out what the handler wrote in this transaction."""
+        if not (test(entry) and self._own_edits):
+            return test(entry)
+        ledger = self._ledger
+        if ledger.transactor.borrowed:
+            return False
+        return test(ledger.run(lambda tx: ledger.entries(tx, [entry.key])).get(entry.key, entry))
+
+    def _is_vouched_for(self, entry: Entry, grant: Grant) -> bool:
+        """Whether a higher key has been there all along, so that this one was not reused."""
+        if grant.witness is None or grant.witness.key <= entry.key:
+            return False
+        if grant not in self._intact:
+            self._intact[grant] = _is_intact(self._ledger, self._tx, grant)
+        return self._intact[grant]
+
+    def carry_out(self) -> None:
+        ledger, tx, sql = self._ledger, self._tx, self._ledger.sql
+        if self.orphans:
+            delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries}"
+            tx.count(delete, sql.keys.bind(self.orphans))
+        if self._forgotten:
+            sql.ops.delete_entries(tx, self._forgotten)
+        if self._marks:
+            params = sql.keys.bind(self._marks) | ledger.mark(tx)
+            if tx.count(sql.ops.mark_query(), params) != len(self._marks):
+                raise MarkIgnored("the update changed no row")
+        if self._waits:
+            sql.ops.put_back(tx, self._waits)
+        sql.note_edits(tx, self._noted)
+
+
+def _is_overwritten(entry: Entry) -> bool:
+    return entry.digest_now is not None and checksums.overwritten(entry.digest, entry.digest_now)
+
+
+def _looks_new(entry: Entry) -> bool:
+    to_another_time = entry.moved and (entry.due or entry.in_future)  # and not to NULL
+    return bool(entry.restamped or (to_another_time and _is_overwritten(entry)))
+
+
+def _is_ambiguous(entry: Entry) -> bool:
+    return bool(entry.timeless) and _is_overwritten(entry)
+
+
+def _is_intact(ledger: Ledger, tx: Transaction, grant: Grant) -> bool:
+    """Whether the witness is as it was, or differs only as its own delivery could explain."""
+    sql, then = ledger.sql, grant.witness
+    assert then
+    has_run = f"({sql.state} <> {State.PENDING} OR {sql.of_entry('1')} IS NOT NULL)"
+    rows = tx.rows(
+        f"SELECT {sql.identity.witness}, {has_run} FROM {sql.ops.rows_by_key}",
+        sql.keys.bind([then.key]),
+    )
+    return any(
+        seen == then.seen
+        and (not checksums.overwritten(then.digest, digest) or (ran and not grant.witness_waits))
+        for _key, seen, digest, ran in rows
+    )

@@ -1,0 +1,64 @@
+"""At full speed, one claim reads its rows and commits while the next looks for more."""
+
+import threading
+import time
+from collections import deque
+from concurrent import futures
+from dataclasses import replace
+
+from looper.delivery.holder import Holder, QueuedRow
+from looper.ledger.claim import Demand
+from looper.ledger.draft import ClaimedBatch
+from looper.threads import ThreadPool
+
+Claimed = tuple[ClaimedBatch, list[QueuedRow]]
+DEPTH = 2
+
+
+class Prefetch:
+    """Owns the claims that run on other threads, until their rows are taken."""
+
+    def __init__(self, holder: Holder) -> None:
+        self._holder = holder
+        self._threads = ThreadPool("looper-claim", DEPTH)
+        self._claims: deque[futures.Future[Claimed]] = deque()
+        self._chosen = threading.Event()  # the latest claim has chosen its rows
+        self._chosen.set()
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def start(self, demand: Demand) -> None:
+        before, self._chosen = self._chosen, threading.Event()
+        demand = replace(demand, on_chosen=self._chosen.set)
+        self._claims.append(self._threads.submit(self._claim, demand, before, list(self._claims)))
+
+    def _claim(
+        self, demand: Demand, before: threading.Event, earlier: list[futures.Future[Claimed]]
+    ) -> Claimed:
+        try:
+            before.wait()  # or the later batch could get the older rows
+            if self._holder.search.scanner.top.next_run() <= time.monotonic():
+                futures.wait(earlier)  # from the top, it would race with them for their own rows
+            return self._holder.claim(demand)
+        finally:
+            demand.on_chosen()
+
+    def take(self) -> Claimed:
+        """Wait for the oldest claim."""
+        return self._claims.popleft().result()
+
+    def arrived(self) -> int:
+        """How many rows are held, and have yet to be taken."""
+        results = (each.result() for each in self._claims if each.done() and not each.exception())
+        return sum(len(rows) for _, rows in results)
+
+    def give_back(self) -> None:
+        while self._claims:
+            claim = self._claims.popleft()
+            _, rows = (None, []) if claim.exception() else claim.result()
+            for lease, key, _ in rows:
+                self._holder.give_back(lease, key)
+
+    def close(self) -> None:
+        self._threads.close()

@@ -1,0 +1,1 @@
+"""What runs handlers: threads, or tasks on one event loop."""

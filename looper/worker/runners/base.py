@@ -1,0 +1,128 @@
+"""What threads and tasks have in common: a queue of rows, and slots that take from it."""
+
+import abc
+import contextlib
+import contextvars
+import math
+import time
+from collections import deque
+
+from looper.control import Control
+from looper.delivery.attempt import Attempt
+from looper.delivery.holder import FRESH_SECONDS, Holder, QueuedRow
+from looper.errors import Postpone
+from looper.worker.handler import Handler
+
+
+class Slot:
+    """Written only by the slot itself, so that no lock is needed."""
+
+    def __init__(self) -> None:
+        self.attempt: Attempt | None = None
+        self.started = 0.0
+        self.finished = 0  # rows, however they ended
+        self.seconds = 0.0  # spent on them
+        self.thread: int | None = None
+
+    def finish(self) -> None:
+        self.attempt = None
+        self.seconds += time.monotonic() - self.started
+        self.finished += 1
+
+
+class Runner(abc.ABC):
+    """Owns the rows from when they are handed out until their attempts end."""
+
+    def __init__(self, count: int, handler: Handler, holder: Holder, control: Control) -> None:
+        self.handler, self.holder, self.control = handler, holder, control
+        self.slots = [Slot() for _ in range(count)]
+        self.queue: deque[QueuedRow] = deque()
+        self.closing = False
+        self.lazy = holder.ledger.target.rows.lazy
+        # Each row starts from this, so that it sees the caller's log fields and no other row's.
+        self.variables = contextvars.copy_context()
+        self._low_water = 0
+        self._given = 0
+
+    @property
+    def busy(self) -> int:
+        """Rows that are queued or running."""
+        return self._given - sum(slot.finished for slot in self.slots)
+
+    def totals(self) -> tuple[int, float]:
+        """How many rows have ended, and the seconds that they took."""
+        return sum(slot.finished for slot in self.slots), sum(slot.seconds for slot in self.slots)
+
+    def give(self, rows: list[QueuedRow], low_water: int) -> None:
+        """Queue rows, and ask for more when only `low_water` are left."""
+        self._low_water = low_water
+        self._given += len(rows)
+        self.queue.extend(rows)
+        self.ring(len(rows))
+
+    def is_stuck(self) -> bool:
+        """Whether rows are going stale while every slot is taken."""
+        try:
+            lease, _, _ = self.queue[0]
+        except IndexError:
+            return False
+        stale = time.monotonic() - lease.claimed_at > FRESH_SECONDS
+        return stale and self.busy - len(self.queue) >= len(self.slots)
+
+    def take_back(self) -> None:
+        """Give back every row that has not started."""
+        with contextlib.suppress(IndexError):
+            while True:
+                lease, key, _ = self.queue.pop()
+                self.holder.give_back(lease, key)
+                self._given -= 1
+
+    def close(self) -> None:
+        """Give back the rows not started, and wait for the others."""
+        self.take_back()
+        self.closing = True
+        self.ring(len(self.slots))
+        self.join()
+
+    def overdue(self) -> list[tuple[Slot, Attempt]]:
+        limit, now = self.handler.timeout, time.monotonic()
+        if limit is None:
+            return []
+        running = [(slot, attempt) for slot in self.slots if (attempt := slot.attempt)]
+        return [
+            (slot, attempt)
+            for slot, attempt in running
+            if attempt.row is not None and now - slot.started > (limit(attempt.row) or math.inf)
+        ]
+
+    @abc.abstractmethod
+    def ring(self, count: int) -> None:
+        """Wake up to `count` idle slots."""
+
+    @abc.abstractmethod
+    def join(self) -> None: ...
+
+    def next_attempt(self, slot: Slot) -> Attempt | None:
+        """The next row for a slot, or None if there is none for now."""
+        control = self.control
+        while self.queue:
+            try:
+                lease, key, row = self.queue.popleft()
+            except IndexError:
+                break
+            if len(self.queue) == self._low_water:
+                control.wake()
+            if not (control.stopping or control.paused):
+                slot.started = time.monotonic()
+                return Attempt(self.holder, lease, key, row)
+            self.holder.give_back(lease, key)
+            slot.finished += 1
+        control.wake()
+        return None
+
+    def finish(self, attempt: Attempt, error: BaseException | None) -> None:
+        if attempt.released and error is None:
+            attempt.error = Postpone(0)  # given back as it is, it would be claimed again at once
+        attempt.finish(error)
+        if isinstance(error, KeyboardInterrupt):
+            self.control.abort(error)
