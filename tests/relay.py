@@ -16,6 +16,7 @@ class Relay:
     - `round_trips` counts the times that a client began to speak, first or after a reply.
     - `target_port` is the local port that new connections go to.
     - `on_send(data)` sees what a client sends, and returns True to lose the reply.
+    - `answer(data)` sees it first, and may return bytes to send back in the server's place.
     """
 
     def __init__(self, url, delay=0.0):
@@ -29,10 +30,17 @@ class Relay:
         self._counting = threading.Lock()
         self._awaiting_reply = set()
         self.on_send = lambda data: False
+        self.answer = lambda data: None
         self.refusing = False
         self._muting = False
         self._sockets, self._muted = set(), set()
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def drop(self):
         """End every connection, as an idle timeout or a failover does."""
@@ -85,6 +93,9 @@ class Relay:
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
                 if source in self._muted:
+                    continue
+                if outbound and (reply := self.answer(data)):
+                    source.sendall(reply)
                     continue
                 if outbound:
                     self._count_request(source)

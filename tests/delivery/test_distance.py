@@ -1,0 +1,135 @@
+"""A database some milliseconds away: work goes by the set, so distance only delays it."""
+
+import asyncio
+import contextlib
+import threading
+
+import pytest
+
+from looper import Backoff, GiveUp, Outbox, Postpone, Worker
+from tests.relay import Relay
+from tests.support import LEDGER, eventually
+from tests.table.support import PAST, Together, create, drain, engine_for, insert, marked
+
+servers = pytest.mark.only("postgresql", "mariadb")
+LEASE = 3
+TOKENS = int(__import__("os").environ.get("TOKENS", 1000))
+
+
+@pytest.fixture
+def relay(db):
+    with Relay(db.url) as relay:
+        yield relay
+
+
+def lease_ends(db):
+    """When the first lease ends, and the last."""
+    return db.execute(f"SELECT min(held_until), max(held_until) FROM {LEDGER}")[0]
+
+
+def test_a_distant_worker_whose_handler_scrubs_each_row_sends_each_once(empty):
+    create(
+        empty,
+        "events",
+        "{id}, payload TEXT, created_at {time}, scheduled_at {time}, delivered_at {time}",
+    )
+    insert(empty, "events", 40, payload='{"card": 4242}', created_at=PAST, scheduled_at=PAST)
+    sent = []
+    with contextlib.ExitStack() as stack:
+        # SQLite has no network to delay.
+        url = stack.enter_context(Relay(empty.url, delay=0.005)).url if empty.server else empty.url
+        engine = stack.enter_context(engine_for(url))
+
+        def deliver(row):
+            sent.append((row.id, row.payload))
+            with engine.begin() as connection:
+                connection.exec_driver_sql(
+                    f"UPDATE events SET payload = '{{}}' WHERE id = {row.id}"
+                )
+
+        drain(Worker(engine, Outbox("events", timezone="UTC"), deliver=deliver, concurrency=4))
+    assert sorted(sent) == [(key, '{"card": 4242}') for key in range(1, 41)]
+    assert len(marked(empty, "events")) == 40
+    assert set(empty.column("SELECT payload FROM events")) == {"{}"}
+
+
+@servers
+def test_long_rows_that_arrived_one_by_one_keep_their_leases(db, relay):
+    outbox, started, over = Outbox("mailings", lease=LEASE), [], threading.Event()
+
+    async def deliver(row):
+        started.append(row.id)
+        while not over.is_set():
+            await asyncio.sleep(0.1)
+
+    def renewed_or_taken():
+        return lease_ends(db)[0] > horizon or len(started) > 100
+
+    rival = Worker(db.url, outbox, deliver=deliver, concurrency=100, sleep=0.1)
+    with contextlib.ExitStack() as stack:
+        worker = Worker(relay.url, outbox, deliver=deliver, concurrency=200, sleep=0.005)
+        stack.enter_context(worker.background())
+        stack.callback(over.set)
+        for key in range(1, 101):  # each in a claim of its own
+            db.add()
+            eventually(lambda key=key: key in started)
+        relay.delay = 0.02
+        horizon = lease_ends(db)[1] + LEASE
+        stack.enter_context(rival.background())
+        stack.callback(over.set)
+        eventually(renewed_or_taken)
+        relay.delay = 0
+    assert sorted(started) == list(range(1, 101)) == db.delivered()
+
+
+HOLDER = """
+    import sys, time
+    from looper import Outbox, next_for_delivery
+
+    outbox = Outbox("mailings", lease=float(sys.argv[3]))
+    claims = []
+    for _ in range(int(sys.argv[2])):
+        claims += next_for_delivery(sys.argv[1], outbox)
+        claims[-1].__enter__()
+    print("holding")
+    time.sleep(600)
+"""
+
+
+@servers
+def test_renewal_takes_a_few_round_trips_however_many_claims_are_held(db, relay, spawn):
+    count = TOKENS
+    db.add(count)
+    spawn(HOLDER, relay.url, count, 2 * LEASE).says("holding", 120)
+    relay.delay = 0.02
+    relay.round_trips = 0
+    last = lease_ends(db)[1]
+    eventually(lambda: lease_ends(db)[0] > last or relay.round_trips > 100)
+    assert relay.round_trips <= 100
+    assert db.column(f"SELECT count(DISTINCT token) FROM {LEDGER}") == [count]
+    assert Outbox("mailings").status(db.engine).running == count
+
+
+ENDINGS = {
+    "failed": lambda row: OSError(f"no route for row {row.id}"),
+    "parked": lambda row: GiveUp(f"no address for row {row.id}"),
+    "postponed": lambda row: Postpone(3600 + row.id),
+}
+
+
+@servers
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_rows_that_fail_together_are_recorded_together(db, relay, ending):
+    def fail(row):
+        if not before:
+            before.append(relay.round_trips)
+        raise ENDINGS[ending](row)
+
+    db.add(700)
+    before, rows = [], Together(700, fail)
+    outbox = Outbox("mailings", backoff=Backoff(first=3600))
+    counts = drain(Worker(relay.url, outbox, deliver=rows.deliver, concurrency=700))
+    assert (len(rows.sent), getattr(counts, ending)) == (700, 700)
+    assert relay.round_trips - before[0] < 700 / 4
+    for failure in outbox.failed(db.engine):
+        assert f"for row {failure.key}" in failure.error.splitlines()[-1]
