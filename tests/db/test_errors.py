@@ -32,7 +32,7 @@ def read_only(db):
 
 
 def outlives(db, url, logs, outage):
-    """Five rows finish inside `outage`. They must be marked when it is over, and so must a sixth."""
+    """Five rows finish inside `outage`. Once it is over they must be marked, and a sixth too."""
     db.add(5)
     begun, sent = threading.Event(), []
 

@@ -150,7 +150,8 @@ def test_a_mark_whose_unsent_rows_hold_a_zero_date_is_written_as_a_time(empty, c
     with empty.engine.begin() as connection:
         for statement in (
             "SET sql_mode = ''",
-            f"CREATE TABLE posts (id INT PRIMARY KEY, scheduled_at DATETIME, delivered_at {column})",
+            "CREATE TABLE posts "
+            f"(id INT PRIMARY KEY, scheduled_at DATETIME, delivered_at {column})",
             f"INSERT INTO posts VALUES (1, '{PAST}', 0), (2, '{PAST}', '{PAST}'), (3, '{PAST}', 0)",
             "SET sql_mode = DEFAULT",
         ):

@@ -87,6 +87,12 @@ def test_a_large_json_value_in_a_table_with_no_index_is_delivered(empty):
     for size in (10, 1_000_000, 10):
         insert(empty, "events", payload=json.dumps({"text": "x" * size}), scheduled_at=PAST)
     sizes = []
+
+    def measure(row):
+        # MariaDB's JSON is text.
+        payload = json.loads(row.payload) if isinstance(row.payload, str) else row.payload
+        sizes.append(len(payload["text"]))
+
     outbox = Outbox("events", timezone="UTC")
-    send_all(empty.engine, outbox, lambda row: sizes.append(len(row.payload["text"])))
+    send_all(empty.engine, outbox, measure)
     assert (sizes, marked(empty, "events")) == ([10, 1_000_000, 10], [1, 2, 3])

@@ -29,9 +29,12 @@ def test_importing_and_running_patch_nothing(db, spawn):
         import pymysql, psycopg, sqlalchemy.orm, structlog
 
         def state():
-            modules = (warnings, gc, signal, socket, asyncio)
-            return {
-                **{(each.__name__, name): value for each in modules for name, value in vars(each).items()},
+            attributes = {
+                (module.__name__, name): value
+                for module in (warnings, gc, signal, socket, asyncio)
+                for name, value in vars(module).items()
+            }
+            return attributes | {
                 "callbacks": list(gc.callbacks),
                 "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
                 "filters": list(warnings.filters),
@@ -321,10 +324,13 @@ def pgbouncer(db):
 @pytest.mark.only("postgresql")
 def test_behind_pgbouncer_the_applications_connections_hear_no_notifications(db):
     create_notify_trigger(db)
-    with pgbouncer(db) as url, engine_for(url) as application:
-        with Worker(url, "mailings", deliver=id, sleep=0.05).background():
-            for _ in range(5):
-                db.add()
-                eventually(lambda: not db.pending())
-            with application.connect() as connection:
-                assert connection.exec_driver_sql("SELECT pg_listening_channels()").all() == []
+    with (
+        pgbouncer(db) as url,
+        engine_for(url) as application,
+        Worker(url, "mailings", deliver=id, sleep=0.05).background(),
+    ):
+        for _ in range(5):
+            db.add()
+            eventually(lambda: not db.pending())
+        with application.connect() as connection:
+            assert connection.exec_driver_sql("SELECT pg_listening_channels()").all() == []
