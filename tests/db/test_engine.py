@@ -2,9 +2,10 @@
 
 import contextlib
 import contextvars
+import re
 import sqlite3
 import sys
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import pytest
 from sqlalchemy import Column, Integer, Text, TypeDecorator, event, make_url, text
@@ -12,7 +13,7 @@ from sqlalchemy.orm import DeclarativeBase, Session, sessionmaker, with_loader_c
 
 from looper import Outbox, Worker, current_claim, next_for_delivery
 from tests.relay import Relay
-from tests.support import Mailing, Time, effects, eventually, mailings
+from tests.support import Mailing, Time, effects, eventually
 from tests.table.support import (
     PAST,
     create,
@@ -228,7 +229,9 @@ def test_a_row_that_cannot_be_decoded_has_the_cause_in_its_error(db):
     db.add()
     outbox = Outbox(SealedMailing, timezone="UTC")
     assert send_all(db.engine, outbox) == []
-    assert "working outside of application context" in outbox.failed(db.engine)[0].error
+    (failure,) = outbox.failed(db.engine)
+    # The message may quote the row, so the place where it was raised will do instead.
+    assert re.search("outside of application context|process_result_value", failure.error)
 
 
 @pytest.fixture
@@ -292,14 +295,15 @@ def test_sqlites_driver_may_be_set_up_in_other_ways(empty, options):
 
 
 @postgresql
-def test_floats_that_the_server_rounds_cost_no_round_trips(db):
-    def round_trips(setting):
-        start = datetime.fromisoformat(PAST)
-        rows = [{"scheduled_at": start + timedelta(microseconds=n // 100)} for n in range(2000)]
-        db.execute(mailings.insert(), rows)
-        with Relay(db.url) as relay:
-            assert len(send_all(with_setting(relay.url, setting), "mailings")) == 2000
-            return relay.round_trips
-
-    usual = round_trips("extra_float_digits=1")
-    assert round_trips("extra_float_digits=0") < 3 * usual
+@pytest.mark.parametrize("digits", [1, 0, -3])
+def test_a_server_that_rounds_floats_does_not_make_a_worker_lose_its_place(db, digits):
+    # As a float, this time is rounded up: a scan that went on from there would pass its rows.
+    db.execute(
+        "INSERT INTO mailings (scheduled_at) SELECT :at FROM generate_series(1, 20000)",
+        {"at": datetime(2020, 1, 2, 3, 4, 5, 678906)},
+    )
+    url = with_setting(db.url, f"extra_float_digits={digits}")
+    sent = []
+    with Worker(url, "mailings", deliver=lambda row: sent.append(row.id), sleep=600).background():
+        eventually(lambda: len(sent) >= 20_000)
+    assert sent == list(range(1, 20_001))

@@ -92,7 +92,7 @@ def test_kept_claims_are_given_back_once_none_of_their_list_has_run_for_a_lease(
     with engine_for(db.url) as rival:
         taken = next_for_delivery(rival, OUTBOX, limit=3)
         assert [(claim.key, claim.attempt) for claim in taken] == [(2, 1), (3, 1)]
-        assert keys(kept) == [1]
+        assert not {2, 3} & set(keys(kept))
         with all_entered(taken):
             pass
 

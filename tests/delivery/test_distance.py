@@ -13,7 +13,6 @@ from tests.table.support import PAST, Together, create, drain, engine_for, inser
 
 servers = pytest.mark.only("postgresql", "mariadb")
 LEASE = 3
-TOKENS = int(__import__("os").environ.get("TOKENS", 1000))
 
 
 @pytest.fixture
@@ -98,7 +97,7 @@ HOLDER = """
 
 @servers
 def test_renewal_takes_a_few_round_trips_however_many_claims_are_held(db, relay, spawn):
-    count = TOKENS
+    count = 1000
     db.add(count)
     spawn(HOLDER, relay.url, count, 2 * LEASE).says("holding", 120)
     relay.delay = 0.02

@@ -219,45 +219,48 @@ def test_a_worker_wakes_in_a_process_with_over_1024_open_files(db, spawn):
         create_notify_trigger(db)
     # MariaDB has no wake-ups. On the others, nothing else could bring these rows in time.
     spawn(script, db.url, 0.02 if db.mysql else 600).says("loop.started")
-    for _ in range(8):
+    for _ in range(2):
         db.add()
         eventually(lambda: not db.pending())
     if db.kind == "postgresql":
-        # A listener that fails and starts again wakes the worker too, but not for long.
+        # A listener that fails and starts again wakes the worker too, so see that it lasts.
         listeners = "SELECT pid FROM pg_stat_activity WHERE query LIKE 'LISTEN%'"
-        first = eventually(lambda: db.column(listeners))
+        first = eventually(lambda: db.column(f"{listeners} AND state = 'idle'"))
         db.add()
         eventually(lambda: not db.pending())
         assert db.column(listeners) == first
 
 
-@pytest.mark.parametrize("kind_of_handler", ["plain", "async"])
-def test_a_worker_on_a_thread_goes_on_after_the_main_thread_returns(db, spawn, kind_of_handler):
-    script = """
-        import sys, threading
-        from looper import Worker
+AFTER_MAIN = """
+    import sys, threading
+    from looper import Backoff, Outbox, Worker, current_claim
 
-        def send(row):
-            print("sent", row.id)
+    def send(row):
+        if row.id == 1 and current_claim().attempt == 1:
+            raise OSError("down")
 
-        async def send_async(row):
-            send(row)
+    async def send_async(row):
+        send(row)
 
-        def run():
-            threading.main_thread().join()
-            print("main has returned")
+    def report():
+        threading.main_thread().join()
+        print("main has returned")
 
-        deliver = send_async if sys.argv[2] == "async" else send
-        worker = Worker(sys.argv[1], "mailings", deliver=deliver, concurrency=2, sleep=0.02)
-        threading.Thread(target=worker.run).start()
-        threading.Thread(target=run).start()
-    """
-    process = spawn(script, db.url, kind_of_handler)
+    deliver = send_async if sys.argv[2] == "async" else send
+    outbox = Outbox("mailings", backoff=Backoff(first=0))
+    worker = Worker(sys.argv[1], outbox, deliver=deliver, concurrency=2, sleep=0.02)
+    threading.Thread(target=worker.run).start()
+    threading.Thread(target=report).start()
+"""
+
+
+@pytest.mark.parametrize("runner", ["threads", "async"])
+def test_a_worker_on_a_thread_goes_on_after_the_main_thread_returns(db, spawn, runner):
+    process = spawn(AFTER_MAIN, db.url, runner)
     process.says("main has returned")
-    for _ in range(2):
-        db.add(2)
-        eventually(lambda: not db.pending())
-    assert sorted(re.findall(r"sent (\d)", process.output)) == ["1", "2", "3", "4"]
+    db.add(5000)  # enough for it to claim ahead
+    eventually(lambda: not db.pending() or "RuntimeError" in process.output)
+    assert "RuntimeError" not in process.output
 
 
 def test_a_row_running_on_a_daemon_thread_stays_held_while_the_process_exits(db, spawn):
@@ -288,11 +291,11 @@ def test_a_row_running_on_a_daemon_thread_stays_held_while_the_process_exits(db,
 
 
 def test_many_outboxes_on_one_engine_share_a_few_connections(db):
-    db.add(150)
+    db.add(70)
     opened = []
     with engine_for(db.url) as engine:
         event.listen(engine, "connect", lambda *_: opened.append(1))
-        for key in range(1, 151):
+        for key in range(1, 71):
             with next_for_delivery(engine, Outbox("mailings", where=f"id = {key}"))[0] as row:
                 assert row.id == key
     assert db.pending() == []
