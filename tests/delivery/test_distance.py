@@ -131,4 +131,4 @@ def test_rows_that_fail_together_are_recorded_together(db, relay, ending):
     assert (len(rows.sent), getattr(counts, ending)) == (700, 700)
     assert relay.round_trips - before[0] < 700 / 4
     for failure in outbox.failed(db.engine):
-        assert f"for row {failure.key}" in failure.error.splitlines()[-1]
+        assert failure.error.rstrip().endswith(f"for row {failure.key}")

@@ -1,9 +1,7 @@
 """What 0.1 stored opens whole, 0.1 can run beside this version, and a ledger is kept up to date."""
 
-import io
 import re
 import subprocess
-import tarfile
 import textwrap
 
 import pytest
@@ -32,8 +30,7 @@ def release(tmp_path_factory):
     """A folder that holds the package as it was released."""
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.check_output(["git", "archive", RELEASE, "looper"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
 
 
