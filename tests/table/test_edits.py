@@ -8,7 +8,7 @@ from sqlalchemy import Column, Integer, Text
 from sqlalchemy.orm import DeclarativeBase, Session
 
 from looper import Backoff, ConfigError, GiveUp, Outbox, Worker, next_for_delivery
-from tests.adapters.conftest import django_database
+from tests.django.conftest import django_database
 from tests.support import Time
 from tests.table.support import (
     LATER,
