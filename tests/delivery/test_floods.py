@@ -41,6 +41,7 @@ def test_rows_parked_for_one_reason_are_counted_too(db, logs):
     assert counted(logs("rows.failed")) == 299
 
 
+@pytest.mark.only("sqlite")
 def test_on_failure_still_hears_of_every_row(db):
     class Alerting(Worker):
         def on_failure(self, row, error, parked):

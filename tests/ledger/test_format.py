@@ -128,6 +128,20 @@ def test_an_edit_does_not_start_a_row_that_the_release_parked(db, spawn_old):
     assert send_all(db.engine, "mailings") == [2]
 
 
+@pytest.fixture
+def old_task_tables(empty, spawn_old):
+    """On MySQL the release could not create them on first use, so they came from a migration."""
+    script = """
+        import sys
+        from sqlalchemy import MetaData, create_engine
+
+        looper.declare_tasks(metadata := MetaData())
+        metadata.create_all(create_engine(sys.argv[1]))
+    """
+    if empty.kind == "mysql":
+        spawn_old(script, empty.url).ends()
+
+
 TASKS = """
     import sys
     from looper import Backoff, GiveUp, TaskWorker, offload, task
@@ -151,6 +165,7 @@ TASKS = """
 """
 
 
+@pytest.mark.usefixtures("old_task_tables")
 def test_tasks_that_the_release_stored_are_run_and_reported(empty, spawn, spawn_old):
     def states():
         return [task_status(empty.engine, number).state for number in (1, 2, 3, 4)]
@@ -187,6 +202,7 @@ SCHEDULES = """
 """
 
 
+@pytest.mark.usefixtures("old_task_tables")
 def test_schedules_that_the_release_stored_go_on_from_their_rows(empty, spawn, spawn_old):
     rows = "SELECT id, name FROM looper_tasks ORDER BY id"
     old = spawn_old(SCHEDULES, empty.url)

@@ -17,7 +17,7 @@ def failures(db):
     return {failure.key: failure.error for failure in OUTBOX.failed(db.engine)}
 
 
-@pytest.mark.parametrize("status", [0, "usage: send [OPTIONS]"])
+@pytest.mark.parametrize("status", [0, "no such option"])
 def test_a_handler_that_exits_fails_its_row(db, handler, logs, status):
     def deliver(row):
         if row.id == 2:

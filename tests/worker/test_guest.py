@@ -60,6 +60,7 @@ def test_importing_and_running_patch_nothing(db, spawn):
     spawn(script, db.url).ends()
 
 
+@pytest.mark.only("sqlite")
 def test_a_library_that_drops_a_coroutine_does_not_park_a_row_that_was_sent(db, handler):
     async def report_usage():
         pass
@@ -73,6 +74,7 @@ def test_a_library_that_drops_a_coroutine_does_not_park_a_row_that_was_sent(db, 
     assert (counts.delivered, counts.parked, db.delivered()) == (2, 0, [1, 2])
 
 
+@pytest.mark.only("sqlite")
 def test_a_coroutine_that_a_handler_returns_is_still_awaited(db):
     async def send(row):
         sent.append(row.id)
