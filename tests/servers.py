@@ -5,6 +5,7 @@ path of that program. The programs that come with it, such as `initdb` or `maria
 be in the same folder.
 """
 
+import copy
 import glob
 import os
 import shutil
@@ -18,6 +19,8 @@ from pathlib import Path
 
 from sqlalchemy import NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
+
+from tests.support import eventually
 
 
 class NotInstalled(Exception):
@@ -154,6 +157,29 @@ class PostgreSQL(Server):
             f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'",
             f"DROP DATABASE {name}",
         )
+
+    def start_replica(self):
+        """Start a streaming replica, which has every commit that a client is told of."""
+        replica = copy.copy(self)
+        replica.make_home()
+        source = ["--host=127.0.0.1", f"--port={self.port}", "--username=postgres"]
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        replica.run(self.find("pg_basebackup"), "--pgdata=data", *source, *options)
+        replica.start()
+        self.admin("ALTER SYSTEM SET synchronous_standby_names = '*'", "SELECT pg_reload_conf()")
+        state = "SELECT sync_state FROM pg_stat_replication WHERE application_name = 'walreceiver'"
+        eventually(lambda: self.admin(state) == [("sync",)])
+        # This commit waits for the replica, and so for all those that came before it.
+        self.admin("COMMENT ON DATABASE postgres IS 'replicated'")
+        return replica
+
+    def give_way_to(self, replica):
+        """Crash for good. This object then stands for the replica, which is yet to be promoted."""
+        self.remove()
+        self.home, self.port, self.process = replica.home, replica.port, replica.process
+
+    def promote(self):
+        assert self.admin("SELECT pg_promote()") == [(True,)]
 
 
 class MariaDB(Server):

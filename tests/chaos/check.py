@@ -11,6 +11,9 @@ from looper import Outbox
 # under 50 ms, but these runs overload the machine.
 UNRECORDED_SECONDS = 2
 
+# Faults that take the database from every worker, and end their connections.
+OUTAGES = {"restart", "read-only", "promotion"}
+
 
 @dataclass
 class Run:
@@ -61,12 +64,12 @@ def explain(first, second, body, edit, faults):
     for death in during({"kill", "crash", "exit"}, first.start, second.start):
         if first.result is None:
             return "in hand when its process died"
-        held_up = during({"restart", "silence", "lock"}, first.end, death.start)
+        held_up = during(OUTAGES | {"silence", "lock", "slow trigger"}, first.end, death.start)
         if held_up or (death.kind != "exit" and death.start - first.end < UNRECORDED_SECONDS):
             return "finished, but not recorded when its process died"
     if first.end > second.start:
         return None
-    if body == "effect" and during({"restart", "drop", "silence"}, first.start, second.start):
+    if body == "effect" and during(OUTAGES | {"drop", "silence"}, first.start, second.start):
         return "its session's transaction was lost in an outage"
     if edit == "postpone":
         return "moved to a future time in flight"

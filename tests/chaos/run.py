@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import itertools
+import math
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -18,126 +18,175 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from looper import Outbox
+from tests import servers
 from tests.benchmarks.harness import databases
+from tests.chaos import database
 from tests.chaos.check import Fault, check
-from tests.relay import Relay
-from tests.support import ROOT, mailings, utc
+from tests.chaos.seat import Seat
+from tests.support import LEDGER, Database, eventually, mailings, utc
 
-STYLES = ["threads", "threads", "async", "helper"]
-BODIES = {"plain": 930, "effect": 50, "flaky": 19, "poison": 1}
+# Each worker's style, and its distance from a server in seconds each way.
+SEATS = [("threads", 0.005), ("threads", 0.02), ("async", 0.01), ("helper", 0.005)]
+WIDE_SEAT = ("wide", 0.02)  # has the slots for long rows
+BODIES = {"plain": 910, "effect": 50, "scrub": 20, "flaky": 19, "poison": 1}
+PROVIDER_ERROR = "ConnectionError: the provider is down"
+
+# These last for the whole run, while faults come and go.
+CONDITIONS = ["delay", "own writes", "long rows"]
+FAULTS = ["kill", "term", "freeze", "lock", "edit", "provider outage", "slow trigger"]
+SERVER_FAULTS = ["restart", "drop", "silence", "long silence", "read-only"]
+POSTGRESQL_FAULTS = ["promotion"]
 
 
-class Seat:
-    """A place where a worker runs, and is started again whenever it ends."""
-
-    def __init__(self, chaos, style):
-        self.chaos, self.style = chaos, style
-        self.relay = Relay(chaos.db.url) if chaos.db.server else None
-        self.busy = threading.Lock()  # with a fault
-        self.start()
-        self.thread = threading.Thread(target=self.supervise)
-        self.thread.start()
-
-    def start(self):
-        chaos = self.chaos
-        self.number = next(chaos.numbers)
-        url = self.relay.url if self.relay else chaos.db.url
-        args = [
-            url,
-            self.style,
-            chaos.folder / f"record-{self.number}",
-            chaos.lease,
-            chaos.sabotage,
-        ]
-        with open(chaos.folder / f"log-{self.number}", "wb") as log:
-            command = [sys.executable, "-m", "tests.chaos.subject", *map(str, args)]
-            self.process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
-
-    def supervise(self):
-        while True:
-            kind = "crash" if self.process.wait() == -signal.SIGKILL else "exit"
-            self.chaos.faults.append(Fault(kind, self.number, time.time(), time.time()))
-            if self.chaos.over:
-                return
-            self.start()
-
-    def close(self):
-        while self.thread.is_alive():
-            self.process.kill()
-            self.thread.join(0.1)
-        if self.relay:
-            self.relay.close()
+def faults_for(kind):
+    on_servers = SERVER_FAULTS if kind != "sqlite" else []
+    return FAULTS + on_servers + (POSTGRESQL_FAULTS if kind == "postgresql" else [])
 
 
 class Chaos:
-    def __init__(self, db, folder, *, lease=3, seed=1, sabotage="none"):
-        self.db, self.folder, self.lease, self.sabotage = db, folder, lease, sabotage
-        self.chance = random.Random(seed)
-        self.numbers = itertools.count()
-        self.bodies, self.edits, self.faults = {}, {}, []
-        self.inflicted = Counter()
-        self.over = False
-        self.restarting = threading.Lock()
+    """One run. `kinds` are the conditions and faults to use: by default, all that `db` allows."""
 
-    def run(self, rows, faults, *, kinds=None, slow=0.002, patience=120):
-        """Returns the broken promises, and the count of repeated runs by reason."""
-        if kinds is None:
-            kinds = ["kill", "term", "freeze", "lock", "edit"]
-            kinds += ["restart", "drop", "silence", "long silence"] if self.db.server else []
-        seats = [Seat(self, style) for style in STYLES]
+    def __init__(self, db, folder, *, kinds=None, lease=3, seed=1, sabotage="none"):
+        self.db, self.folder, self.lease, self.sabotage = db, folder, lease, sabotage
+        self.kinds = CONDITIONS + faults_for(db.kind) if kinds is None else kinds
+        self.provider_flag = folder / "provider-down"
+        self.chance = random.Random(seed)
+        self.numbers, self.keys = itertools.count(), itertools.count(1)
+        self.bodies, self.edits, self.faults, self.seats = {}, {}, [], []
+        self.inflicted = Counter()
+        self.most_tokens = 0
+        self.over = False
+        self.fed = threading.Event()
+        self.restarting = threading.Lock()
+        self.switching_provider, self.switching_trigger = threading.Lock(), threading.Lock()
+
+    def run(self, rows, faults, *, slow=0.002, stretch=20, patience=120):
+        """Returns the broken promises, and the count of repeated runs by reason.
+
+        `slow` is the share of rows that take about a lease. Long rows pile up for `stretch` seconds
+        at a time. After the last fault, it waits until no row has been delivered for `patience`
+        seconds, or none is left.
+        """
         try:
+            self.take_seats()
+            self.warm_up()
             with ThreadPoolExecutor(16) as pool:
-                pending = []
-                time.sleep(1)
-                for n, kind in zip(range(faults), self.shuffled(kinds), strict=False):
-                    self.feed(rows // faults, slow, fatal=n % 40 == 1 and self.sabotage == "none")
-                    time.sleep(self.chance.uniform(0, 0.1))
-                    # At least one seat is left in peace, so that the work goes on.
-                    while len(free := [seat for seat in seats if not seat.busy.locked()]) < 2:
-                        time.sleep(0.05)
-                    (seat := self.chance.choice(free)).busy.acquire()
-                    pending.append(pool.submit(self.inflict, kind, seat))
-                    time.sleep(self.chance.uniform(0.2, 0.6))
-                for each in pending:
+                long_rows = pool.submit(self.feed_long_rows, stretch)
+                try:
+                    pending = self.feed_and_inflict(pool, rows, faults, slow)
+                finally:
+                    self.fed.set()
+                for each in [long_rows, *pending]:
                     each.result()
-            deadline = time.monotonic() + patience
-            while time.monotonic() < deadline and not self.finished():
-                time.sleep(0.2)
+            self.wait_for_the_rest(patience)
         finally:
             self.over = True
-            for seat in seats:
+            for seat in self.seats:
                 seat.close()
-        return check(self.db, self.folder, self.bodies, self.edits, self.faults)
+            (self.folder / "faults").write_text("\n".join(map(str, self.faults)))
+        broken, repeats = check(self.db, self.folder, self.bodies, self.edits, self.faults)
+        (self.folder / "broken").write_text("\n".join(broken))
+        return broken, repeats
+
+    def take_seats(self):
+        url = self.db.url
+        if "slow trigger" in self.kinds:
+            database.create_slow_trigger(self.db)
+            url = database.with_statement_timeout(self.db, self.lease / 3)
+        for style, delay in [*SEATS, WIDE_SEAT] if "long rows" in self.kinds else SEATS:
+            self.seats.append(Seat(self, style, url, delay if "delay" in self.kinds else 0))
+
+    def warm_up(self):
+        """Else the first faults would find no worker at work, and a short run would show little."""
+        eventually(lambda: all(seat.has_started() for seat in self.seats), timeout=60)
+        self.insert([("plain", 0)])
+        eventually(self.db.delivered, timeout=60)
+
+    def feed_and_inflict(self, pool, rows, faults, slow):
+        pending = []
+        kinds = self.shuffled([kind for kind in self.kinds if kind not in CONDITIONS])
+        for n in range(faults):
+            self.feed(rows // faults, slow, fatal=n % 40 == 1 and "kill" in self.kinds)
+            time.sleep(self.chance.uniform(0, 0.1))
+            if kind := next(kinds, None):
+                pending.append(pool.submit(self.inflict, kind, self.victim()))
+            time.sleep(self.chance.uniform(0.2, 0.6))
+        return pending
 
     def shuffled(self, kinds):
-        while True:
+        while kinds:
             yield from self.chance.sample(kinds, len(kinds))
 
-    def finished(self):
-        status = Outbox("mailings").status(self.db.engine)
-        return not (status.due or status.scheduled or status.running or status.retrying)
+    def victim(self):
+        """Reserve a seat for a fault. At least one is left in peace, so that the work goes on."""
+        while True:
+            free = [seat for seat in self.seats if not seat.busy.locked()]
+            if len(free) > 1 and (seat := self.chance.choice(free)).busy.acquire(blocking=False):
+                return seat
+            time.sleep(0.05)
+
+    def wait_for_the_rest(self, patience):
+        outbox, fewest = Outbox("mailings"), math.inf
+        while True:
+            status = outbox.status(self.db.engine)
+            # As an operator would, retry the rows whose last attempt met a provider outage.
+            failures = outbox.failed(self.db.engine)
+            victims = [f.key for f in failures if f.parked and PROVIDER_ERROR in f.error]
+            if victims:
+                outbox.retry(self.db.engine, *victims)
+            elif not (status.due or status.scheduled or status.running or status.retrying):
+                return
+            if (left := len(self.db.pending())) < fewest:
+                fewest, deadline = left, time.monotonic() + patience
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.2)
 
     def write(self, statement, params=None):
         with self.restarting:
-            self.db.execute(statement, params)
+            return self.db.execute(statement, params)
 
     def feed(self, count, slow, fatal):
         rows = []
         for body in self.chance.choices(list(BODIES), list(BODIES.values()), k=count):
-            seconds = 0
             if self.chance.random() < slow:
-                body, seconds = "effect", self.chance.uniform(0, 1.5 * self.lease)
-            rows.append({"body": body, "recipient": str(seconds), "scheduled_at": utc()})
+                rows.append(("effect", self.chance.uniform(0, 1.5 * self.lease)))
+            elif body == "scrub" and "own writes" not in self.kinds:
+                rows.append(("plain", 0))
+            else:
+                rows.append((body, 0))
         if fatal:
-            rows[count // 2] |= {"body": "fatal", "recipient": "0"}
-        for row in rows:
-            row["id"] = len(self.bodies) + 1
-            self.bodies[row["id"]] = row["body"]
-        self.write(mailings.insert(), rows)
+            rows[count // 2] = ("fatal", 0)
+        self.insert(rows)
+
+    def feed_long_rows(self, stretch):
+        """They come one at a time, so that the wide worker gets each under a token of its own."""
+        while "long rows" in self.kinds and not self.fed.is_set():
+            # A fault of its own would end the worker, or excuse it, before it held many.
+            with self.seats[-1].busy:
+                end = time.time() + stretch
+                while time.time() < end and not self.fed.is_set():
+                    self.insert([("long", end + self.lease)])
+                    time.sleep(0.02)
+                [(tokens,)] = self.write(f"SELECT count(DISTINCT token) FROM {LEDGER}")
+                self.most_tokens = max(self.most_tokens, tokens)
+            self.fed.wait(self.lease)
+
+    def insert(self, rows):
+        """Each is a body, which tells the handler what to do, and the seconds that it takes.
+
+        A long row has instead the time at which it ends.
+        """
+        values = [
+            {"id": next(self.keys), "body": body, "recipient": str(seconds), "scheduled_at": utc()}
+            for body, seconds in rows
+        ]
+        self.bodies |= {each["id"]: each["body"] for each in values}
+        self.write(mailings.insert(), values)
 
     def inflict(self, kind, seat):
         try:
-            getattr(self, kind.replace(" ", "_"))(seat)
+            getattr(self, kind.replace(" ", "_").replace("-", "_"))(seat)
             self.inflicted[kind] += 1
         finally:
             seat.busy.release()
@@ -172,6 +221,37 @@ class Chaos:
             time.sleep(self.chance.choice([0, 0, self.lease * 1.2]))
             self.db.server.start()
 
+    def read_only(self, seat):
+        with self.restarting, self.fault("read-only"), database.read_only(self.db):
+            for each in self.seats:
+                each.relay.drop()
+            time.sleep(self.chance.choice([1, self.lease * 1.2]))
+
+    def promotion(self, seat):
+        """The primary dies. The workers reach its replica, at first while that is in recovery."""
+        with self.restarting:
+            server = self.db.server
+            replica = server.start_replica()
+            with self.fault("promotion"):
+                server.give_way_to(replica)
+                for each in self.seats:
+                    each.relay.target_port = server.port
+                time.sleep(self.chance.choice([1, self.lease * 1.2]))
+                server.promote()
+            self.db.engine.dispose()
+            self.db = Database(self.db.kind, server.url(self.db.name), server)
+
+    def provider_outage(self, seat):
+        with self.switching_provider, self.fault("provider outage"):
+            self.provider_flag.touch()
+            time.sleep(self.chance.choice([0.5, self.lease]))
+            self.provider_flag.unlink()
+
+    def slow_trigger(self, seat):
+        marks = database.slow_marks(self.db, self.write)
+        with self.switching_trigger, self.fault("slow trigger"), marks:
+            time.sleep(self.lease * 1.5)
+
     def drop(self, seat):
         with self.fault("drop", seat):
             seat.relay.drop()
@@ -204,6 +284,8 @@ class Chaos:
     def edit(self, seat):
         for key in self.recent(10):
             edit = self.chance.choice(["delete", "cancel", "mark", "now", "postpone"])
+            if edit == "now" and self.bodies[key] == "scrub":
+                continue  # with a new time and new content, it would rightly count as a new row
             if self.edits.setdefault(key, edit) is not edit:
                 continue
             change = {
@@ -218,23 +300,30 @@ class Chaos:
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("databases", nargs="*", default=["sqlite", "postgresql", "mariadb"])
+    parser.add_argument("databases", nargs="*", default=servers.chosen_databases())
     parser.add_argument("--rows", type=int, default=110_000)
     parser.add_argument("--faults", type=int, default=220)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--lease", type=float, default=3)
+    parser.add_argument("--patience", type=float, default=120, help="seconds with no progress")
+    everything = CONDITIONS + faults_for("postgresql")
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--without", nargs="+", choices=everything, default=[])
     args = parser.parse_args()
+    chosen = set(args.only) - set(args.without)
     failed = False
     with databases() as new:
         for kind in args.databases:
             folder = Path(tempfile.mkdtemp(prefix=f"chaos-{kind}-"))
+            kinds = [each for each in CONDITIONS + faults_for(kind) if each in chosen]
             with new(kind) as db:
-                chaos = Chaos(db.create(), folder, seed=args.seed)
-                broken, repeats = chaos.run(args.rows, args.faults)
+                chaos = Chaos(db.create(), folder, kinds=kinds, lease=args.lease, seed=args.seed)
+                broken, repeats = chaos.run(args.rows, args.faults, patience=args.patience)
             print(f"{kind}: {len(chaos.bodies):,} rows, {dict(chaos.inflicted)}; logs in {folder}")
+            print(f"  {chaos.most_tokens:6} tokens held at once, with long rows")
             for reason, count in repeats.most_common():
                 print(f"  {count:6} repeated: {reason}")
             print(f"  {len(broken):6} broken promises", *broken[:20], sep="\n    ", flush=True)
-            (folder / "faults").write_text("\n".join(map(str, chaos.faults)))
             failed |= bool(broken)
     sys.exit(failed)
 

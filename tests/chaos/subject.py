@@ -6,19 +6,27 @@ import signal
 import sys
 import time
 
-from looper import AGAIN, Backoff, Looper, Outbox, Worker, current_claim, next_for_delivery
-from looper.outbox import ledger, session
-from tests.support import effects
+from sqlalchemy import create_engine
+from sqlalchemy.exc import DBAPIError
 
-url, style, record_path, lease, sabotage = sys.argv[1:]
+from looper import AGAIN, Backoff, Looper, Outbox, Worker, current_claim, next_for_delivery
+from tests.support import effects, mailings
+
+url, style, record_path, provider_flag, lease, sabotage = sys.argv[1:]
 record = os.open(record_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 outbox = Outbox("mailings", lease=float(lease), max_attempts=4, backoff=Backoff(first=0.1, cap=0.5))
+application = create_engine(url, isolation_level="AUTOCOMMIT", pool_size=8, max_overflow=-1)
 
-if sabotage == "renewal":
-    ledger.Ledger.renew = lambda *_: None
-if sabotage == "fencing":
-    write = session.write
-    session.write = lambda *args: (write(*args)[0], set())  # never finds its claim lost
+
+def break_looper(part):
+    """Shows that the checks can fail. Nothing else in the chaos run knows Looper's internals."""
+    from looper.outbox import ledger, session
+
+    if part == "renewal":
+        ledger.Ledger.renew = lambda *_: None
+    if part == "fencing":
+        write = session.write
+        session.write = lambda *args: (write(*args)[0], set())  # never finds its claim lost
 
 
 def note(event, row):
@@ -28,18 +36,39 @@ def note(event, row):
 def begin(row):
     """Returns how long the row should take."""
     note("start", row)
-    if row.body == "fatal":
+    # The wide worker has to live for a while, to gather tokens. There the row only fails.
+    if row.body == "fatal" and style != "wide":
         os.kill(os.getpid(), signal.SIGKILL)
+    if row.body == "long":
+        # In any other worker, a few of them would take every slot.
+        return max(0, float(row.recipient) - time.time()) if style == "wide" else 0
     return float(row.recipient)
+
+
+def scrub(row):
+    """Overwrite the row's content. It outlasts any fault, so no attempt is spent on that."""
+    update = mailings.update().where(mailings.c.id == row.id).values(body="gone", recipient="0.0")
+    while True:
+        try:
+            with application.connect() as connection:
+                connection.execute(update)
+            return
+        except DBAPIError:
+            application.dispose()  # its connections may be read-only
+            time.sleep(0.1)
 
 
 def end(row):
     claim = current_claim()
     try:
-        if row.body == "poison" or (row.body == "flaky" and claim.attempt == 1):
+        if os.path.exists(provider_flag):
+            raise ConnectionError("the provider is down")
+        if row.body in ("poison", "fatal") or (row.body == "flaky" and claim.attempt == 1):
             raise ValueError(row.body)
         if row.body == "effect":
             claim.session.execute(effects.insert().values(mailing_id=row.id))
+        if row.body == "scrub":
+            scrub(row)
     except Exception:
         note("fail", row)
         raise
@@ -54,7 +83,10 @@ def deliver(row):
 
 async def deliver_async(row):
     await asyncio.sleep(begin(row))
-    await asyncio.to_thread(end, row) if row.body == "effect" else end(row)
+    if row.body in ("effect", "scrub"):
+        await asyncio.to_thread(end, row)
+    else:
+        end(row)
 
 
 def job():
@@ -64,8 +96,11 @@ def job():
     return AGAIN if claims else None
 
 
+if sabotage != "none":
+    break_looper(sabotage)
 if style == "helper":
     Looper().loopme(job, sleep=0.1, backoff=Backoff(first=0.1, cap=0.1))
 else:
-    handler = deliver_async if style == "async" else deliver
-    Worker(url, outbox, deliver=handler, concurrency=8, sleep=0.1).run()
+    handler = deliver if style == "threads" else deliver_async
+    slots = 200 if style == "wide" else 8
+    Worker(url, outbox, deliver=handler, concurrency=slots, sleep=0.1).run()

@@ -1,0 +1,50 @@
+"""A place where a worker runs, and is started again whenever it ends."""
+
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from tests.chaos.check import Fault
+from tests.relay import Relay
+from tests.support import ROOT
+
+
+class Seat:
+    def __init__(self, chaos, style, url, delay):
+        self.chaos, self.style = chaos, style
+        self.relay = Relay(url, delay) if chaos.db.server else None
+        self.url = self.relay.url if self.relay else url
+        self.busy = threading.Lock()  # with a fault, or with long rows
+        self.start()
+        self.thread = threading.Thread(target=self.supervise)
+        self.thread.start()
+
+    def start(self):
+        chaos = self.chaos
+        self.number = next(chaos.numbers)
+        self.log = chaos.folder / f"log-{self.number}"
+        record = chaos.folder / f"record-{self.number}"
+        args = [self.url, self.style, record, chaos.provider_flag, chaos.lease, chaos.sabotage]
+        with open(self.log, "wb") as log:
+            command = [sys.executable, "-m", "tests.chaos.subject", *map(str, args)]
+            self.process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+
+    def has_started(self):
+        return b"loop.started" in self.log.read_bytes()
+
+    def supervise(self):
+        while True:
+            kind = "crash" if self.process.wait() == -signal.SIGKILL else "exit"
+            self.chaos.faults.append(Fault(kind, self.number, time.time(), time.time()))
+            if self.chaos.over:
+                return
+            self.start()
+
+    def close(self):
+        while self.thread.is_alive():
+            self.process.kill()
+            self.thread.join(0.1)
+        if self.relay:
+            self.relay.close()
