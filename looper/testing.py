@@ -74,7 +74,7 @@ class _Run:
     def open(self, now: datetime | None) -> Holder:
         self._worker._prepare(self.transactor, ORDINARY)
         holder = Holder(self.transactor, outbox_of(self._worker), self)
-        self._now = now and instant_of(now, holder.ledger)
+        self._now = None if now is None else instant_of(now, holder.ledger)
         return holder
 
     def deliver(self, claim: Claim[UserRow], control: Control) -> BaseException | None:

@@ -70,7 +70,7 @@ def server_for():
 @pytest.fixture
 def empty(kind, server_for, tmp_path):
     """A new database with no tables. A test that uses it runs on each kind."""
-    from looper.outbox import keeper
+    from tests.internals import let_all_lapse
 
     if kind == "sqlite":
         database = Database(kind, f"sqlite:///{tmp_path / 'app.db'}")
@@ -81,9 +81,7 @@ def empty(kind, server_for, tmp_path):
     yield database
     gc.collect(0)
     # Claims that the test left behind would go on renewing against a dropped database.
-    for each in list(keeper._active):
-        each.sync()
-        each.let_lapse()
+    let_all_lapse()
     database.engine.dispose()
     if database.server:
         database.server.drop_database(database.name)

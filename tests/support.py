@@ -16,11 +16,25 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.dialects import mysql
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import DeclarativeBase, deferred
+from sqlalchemy.sql.expression import FunctionElement
 
 ROOT = Path(__file__).parent.parent
 Time = DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 LEDGER = "looper_mailings_delivered_at"
+
+
+class UtcNow(FunctionElement):
+    """A default that shows a column's zone, as the test servers are not at UTC."""
+
+    inherit_cache = True
+
+
+@compiles(UtcNow)
+def _utc_now(_element, compiler, **_):
+    on_servers = {"postgresql": "timezone('utc', now())", "mysql": "(utc_timestamp(6))"}
+    return on_servers.get(compiler.dialect.name, "CURRENT_TIMESTAMP")
 
 
 class Base(DeclarativeBase):
@@ -33,7 +47,7 @@ mailings = Table(
     Column("id", Integer, primary_key=True),
     Column("recipient", Text),
     Column("body", Text),
-    Column("scheduled_at", Time),
+    Column("scheduled_at", Time, server_default=UtcNow()),
     Column("delivered_at", Time),
 )
 effects = Table("effects", Base.metadata, Column("mailing_id", Integer))

@@ -42,8 +42,7 @@ def listens_to_begin(engine: Engine) -> bool:
 
 
 def listens_to_statements(bind: Engine | Connection) -> bool:
-    dialect_events = bind.dialect.dispatch  # type: ignore[attr-defined]
-    return bool(bind.dispatch.before_cursor_execute or dialect_events.do_execute)
+    return bool(bind.dispatch.before_cursor_execute or bind.dialect.dispatch.do_execute)
 
 
 def listeners_of(session: "Session", event: str) -> list[Callable[..., object]]:

@@ -38,6 +38,7 @@ class Attempt:
     session: "ClaimSession | None" = None
     released = False
     claim: object = None
+    row: UserRow
 
     def __init__(self, holder: Holder, lease: Lease, key: Key, row: UserRow) -> None:
         self.holder, self.lease, self.key = holder, lease, key

@@ -22,7 +22,7 @@ from looper.delivery.recorder import Events, Recorder
 from looper.ledger.claim import Demand, claim_batch
 from looper.ledger.draft import ClaimedBatch
 from looper.ledger.ledger import Ledger
-from looper.ledger.outcome import RELEASED
+from looper.ledger.outcome import RELEASED, Kind
 from looper.ledger.renew import reread
 from looper.ledger.search import Search
 from looper.table.rows import UnreadableRow
@@ -81,7 +81,7 @@ class Holder:
         self._running = False
 
     def counts(self) -> Counts:
-        return Counts(**{name: self.recorder.counts[name] for name in vars(Counts())})
+        return Counts(**{name: self.recorder.counts[Kind(name)] for name in vars(Counts())})
 
     def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
         batch = claim_batch(self.search, demand, self._abandon)

@@ -205,7 +205,8 @@ class Recorder:
             if writes is None:
                 result = settle(self._ledger, outcomes, grants, deadline, contended=contended)
             else:
-                result = writes.settle(*outcomes.values(), *grants.values())
+                (key,) = outcomes
+                result = writes.settle(outcomes[key], grants[key])
         except Exception as error:  # as from a listener of the application's
             result = SettleResult(busy=set(outcomes), outage=error, doubtful=True)
         if result.outage:

@@ -41,7 +41,9 @@ def where_sql(spec: Spec[UserRow], engine: Engine, declared: Table) -> str:
     elif where is not None:
         conditions.append(where)
     others = _other_tables(mapper, declared) if mapper else []
-    plain = select(literal_column("1")).select_from(declared, *others).where(*conditions)
+    plain: Select[UserRow] = (
+        select(literal_column("1")).select_from(declared, *others).where(*conditions)
+    )
     if len(plain.get_final_froms()) > 1 + len(others):
         raise ConfigError(
             f"where may use only columns of the {declared.name!r} that was passed as the table; "

@@ -95,11 +95,10 @@ def park(db, rows):
 
 def _claim_and_die(url, rows):
     from looper import next_for_delivery
-    from looper.outbox import keeper
+    from tests.internals import let_all_lapse
 
     held = [next_for_delivery(url, "mailings", limit=1000) for _ in range(rows // 1000)]
-    for each in list(keeper._active):
-        each.let_lapse()
+    let_all_lapse()
     return len(held)
 
 

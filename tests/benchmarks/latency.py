@@ -11,11 +11,10 @@ from datetime import UTC
 from sqlalchemy import create_engine
 
 from looper import Outbox, Worker
-from looper.outbox.keeper import Keeper
-from looper.outbox import inspecting
-from looper.outbox.wakeups import notify_ddl
+from looper.delivery.leases import Leases
 from tests.benchmarks import peers
 from tests.benchmarks.harness import fill, isolated, main, rest
+from tests.internals import target_of
 from tests.support import mailings, utc
 
 KINDS = "postgresql", "sqlite", "mariadb"
@@ -87,9 +86,8 @@ def pair(consumer, producer, db):
 
 
 def inserted(db):
-    with inspecting(Outbox("mailings"), db.create().engine) as ledger:
-        if ddl := notify_ddl(ledger):
-            db.execute(ddl)
+    if ddl := target_of(Outbox("mailings"), db.create().engine).trigger_ddl():
+        db.execute(ddl)
     return pair(looper_consumer, looper_producer, db)
 
 
@@ -102,17 +100,17 @@ def scheduled(db):
 
 def recording_consumer(url):
     """In a full drain, the 90th percentile of the wait from a handler's end to its mark."""
-    ended, waits, let_go = {}, [], Keeper._let_go
+    ended, waits, let_go = {}, [], Leases.settled
 
-    def recorded(keeper, hold, outcomes, *more):
+    def recorded(leases, lease, outcomes):
         now = time.perf_counter()
         waits.extend(now - ended.pop(key) for key in outcomes if key in ended)
-        let_go(keeper, hold, outcomes, *more)
+        let_go(leases, lease, outcomes)
 
     def deliver(row):
         ended[row[0]] = time.perf_counter()
 
-    Keeper._let_go = recorded
+    Leases.settled = recorded
     assert Worker(url, "mailings", deliver=deliver).drain().delivered == len(waits) == BACKLOG
     return statistics.quantiles(waits, n=10)[-1] * 1000
 

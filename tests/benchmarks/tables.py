@@ -7,9 +7,9 @@ from datetime import timedelta
 from sqlalchemy import JSON, Boolean, Column, Integer, MetaData, Table, Text, Uuid
 
 from looper import Flag, Outbox
-from looper.outbox import inspecting
 from tests.benchmarks.drain import worker
 from tests.benchmarks.harness import isolated, main, rest
+from tests.internals import target_of
 from tests.support import Time, utc
 
 ROWS = 100_000
@@ -47,8 +47,7 @@ def contender(*, keys=(Integer,), body="x" * 100, shuffled=False, flag=False):
         ]
         db.execute(table.insert(), rows)
         outbox = Outbox("mailings", delivered=Flag("sent") if flag else None)
-        with inspecting(outbox, db.engine) as ledger:
-            db.execute(ledger.sql.table.index_ddl())
+        db.execute(target_of(outbox, db.engine).index_ddl())
         rest(db)
         rate = isolated(worker, db.url, ROWS, outbox)
         assert not db.execute(table.select().where(mark.is_(None)))

@@ -20,13 +20,19 @@ application = create_engine(url, isolation_level="AUTOCOMMIT", pool_size=8, max_
 
 def break_looper(part):
     """Shows that the checks can fail. Nothing else in the chaos run knows Looper's internals."""
-    from looper.outbox import ledger, session
+    from looper.delivery import leases, session
 
     if part == "renewal":
-        ledger.Ledger.renew = lambda *_: None
+        leases.renew = lambda *_: None
     if part == "fencing":
-        write = session.write
-        session.write = lambda *args: (write(*args)[0], set())  # never finds its claim lost
+        write = session.write_outcomes
+
+        def never_lost(*args, **kwargs):
+            result = write(*args, **kwargs)
+            result.lost.clear()
+            return result
+
+        session.write_outcomes = never_lost
 
 
 def note(event, row):

@@ -68,7 +68,8 @@ class MySQL(Dialect):
 
     def socket(self, driver: DriverObject) -> int | None:
         # PyMySQL has no public way to its socket. `tests/db/test_internals.py` has the canary.
-        return int(getattr(driver, "_sock", driver).fileno())
+        owner: DriverObject = getattr(driver, "_sock", driver)
+        return int(owner.fileno())
 
     def error_kind(self, error: DBAPIError) -> ErrorKind:
         if kind := _KINDS.get(error_code(error)):

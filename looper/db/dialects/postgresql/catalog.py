@@ -36,7 +36,8 @@ class PostgreSQLCatalog(Catalog):
     def complete(self, tx: Transaction, table: Table) -> TableFacts:
         name = {"name": self.name_of(table)}
         if any(hasattr(column.type, "data_type") for column in table.c):
-            for column, base in dict(tx.rows(_BASE_TYPES, name)).items():  # type: ignore[arg-type]
+            bases = {column: base for column, base in tx.rows(_BASE_TYPES, name)}
+            for column, base in bases.items():
                 _resolve_domain(table.c[column], base)
         ((schema, hides_rows),) = tx.rows(
             "SELECT nspname, row_security_active(pg_class.oid) FROM pg_class "

@@ -15,10 +15,12 @@ from sqlalchemy.orm import object_session
 from sqlalchemy.orm.exc import DetachedInstanceError
 
 from looper import Flag, Outbox, Worker, current_claim, next_for_delivery
-from looper.outbox import claiming, taking
+from looper.db.dialects.base.ops import LedgerOps
+from looper.db.pool import OwnPool
+from looper.ledger.claim import Demand, claim_batch
 from looper.ledger.ledger import Ledger
-from looper.outbox.private import PrivateLink
-from looper.worker import dispatcher
+from looper.ledger.search import Search
+from looper.worker import sizing
 from tests.benchmarks.harness import fill
 from tests.support import LEDGER, LazyMailing, Mailing, Time, eventually, mailings, utc
 
@@ -76,14 +78,14 @@ def test_rows_of_any_type_and_size_are_as_sqlalchemy_reads_them(empty, limit, re
 @pytest.mark.parametrize("body", ["edited", "", None])
 def test_a_row_edited_between_the_scan_and_the_claim_is_sent_as_edited(db, monkeypatch, body):
     db.add(body="" if body is None else "first")
-    carry = taking.carry
+    find = LedgerOps.find
 
-    def carry_then_edit(*args):
-        found = carry(*args)
+    def find_then_edit(*args):
+        found = find(*args)
         db.edit(1, body=body)
         return found
 
-    monkeypatch.setattr(claiming, "carry", carry_then_edit)
+    monkeypatch.setattr(LedgerOps, "find", find_then_edit)
     with next_for_delivery(db.engine, "mailings")[0] as row:
         assert row.body == body
 
@@ -135,13 +137,11 @@ def test_a_large_row_among_small_ones_arrives_whole(db):
 
 
 @pytest.mark.only("postgresql")
-def test_a_batch_claimed_ahead_is_run_though_the_database_slows_down(db, monkeypatch):
+def test_a_batch_claimed_ahead_is_run_though_a_handler_slows_down(db):
     fill(db, rows := 30_000)
-    monkeypatch.setattr(dispatcher, "_RECORD_SECONDS", 60)
 
     def deliver(row):
         if row.id == 15_000:
-            monkeypatch.setattr(dispatcher, "_RECORD_SECONDS", 0)
             time.sleep(0.05)  # for the next batch to arrive, and too short to be handed back
 
     with Worker(db.engine, "mailings", deliver=deliver).background():
@@ -169,12 +169,12 @@ def test_a_whole_batch_that_is_locked_in_flight_holds_up_no_other_row(db):
     app.execution_options(isolation_level="READ COMMITTED")
 
     def deliver(row):
-        if 10_000 < row.id <= 10_500 + dispatcher.LARGEST:
+        if 10_000 < row.id <= 10_500 + 2 * sizing.BATCH:
             app.exec_driver_sql(f"SELECT 1 FROM mailings WHERE id = {row.id} FOR UPDATE")
             locked.append(row.id)
 
     with Worker(db.engine, "mailings", deliver=deliver).background(), app:
-        eventually(lambda: len(db.delivered()) == rows - 500 - dispatcher.LARGEST, 60)
+        eventually(lambda: len(db.delivered()) == rows - 500 - 2 * sizing.BATCH, 60)
         assert db.pending() == sorted(locked)
     assert not db.pending()
 
@@ -223,15 +223,15 @@ def test_a_scan_that_meets_large_rows_reads_little_more_than_a_batch(db, columns
         db.execute(f"ALTER TABLE mailings ADD {name} TEXT")
     fill(db, 1000)
     db.execute(f"UPDATE mailings SET {', '.join(f'{n} = :v' for n in names)}", {"v": "x" * 7000})
-    link = PrivateLink(db.engine, 30)
-    claimer = claiming.Claimer(Ledger(link, Outbox("mailings")), lambda batch: None)
+    pool = OwnPool(db.engine, 30)
+    search = Search(Ledger(pool, Outbox("mailings")))
     tracemalloc.start()
     try:
-        batch = claimer.claim(1000, thorough=True, max_bytes=4e6)
+        batch = claim_batch(search, Demand(1000, 4e6, thorough=True), abandon=id)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-        link.close()
+        pool.close()
     assert peak < 6e6 and {row[-1] for row in batch.rows} == {"x" * 7000}
 
 

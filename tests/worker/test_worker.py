@@ -12,8 +12,7 @@ import pytest
 from sqlalchemy import Column, ForeignKey, Integer, create_engine, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from looper import Backoff, GiveUp, Outbox, Postpone, Worker, current_claim
-from looper import Counts
+from looper import Backoff, Counts, GiveUp, Outbox, Postpone, Worker, current_claim
 from tests.support import Mailing, effects, eventually, mailings, utc
 
 
@@ -264,7 +263,7 @@ def test_large_rows_are_claimed_a_few_at_a_time(db):
 
     def deliver(row):
         if row.id > 1500:
-            batches.append(current_claim()._ticket.hold.token)
+            batches.append(current_claim()._attempt.lease.token)
 
     assert Worker(db.engine, "mailings", deliver=deliver).drain().delivered == 1530
     assert max(map(batches.count, batches)) <= 4

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from looper import Outbox, Worker, current_claim, next_for_delivery
-from looper import Counts
+from looper import Counts, Outbox, Worker, current_claim, next_for_delivery
 from tests.relay import Relay
 from tests.support import deliver_all, effects, eventually
 

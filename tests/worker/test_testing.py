@@ -8,9 +8,8 @@ import pytest
 from sqlalchemy import StaticPool, create_engine, func, select
 from sqlalchemy.orm import Session
 
-from looper import GiveUp, Outbox, Postpone, Worker, current_claim
+from looper import Counts, GiveUp, Outbox, Postpone, Worker, current_claim
 from looper.testing import drain
-from looper import Counts
 from tests.support import Base, Mailing, effects, utc
 
 

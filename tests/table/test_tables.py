@@ -34,7 +34,7 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from looper import Backoff, ConfigError, Flag, GiveUp, Outbox, Worker, next_for_delivery
-from looper.outbox import ledger
+from looper.ledger import ledger
 from tests import servers
 from tests.support import LEDGER, Base, Time, deliver_all, eventually, keys, mailings, utc
 

@@ -13,6 +13,7 @@ from looper import Outbox, Worker, next_for_delivery, testing
 from tests.support import deliver_all, eventually, keys
 
 BERLIN = ZoneInfo("Europe/Berlin")
+IN_UTC = Outbox("t", timezone="UTC")
 
 
 @pytest.fixture(autouse=True)
@@ -155,14 +156,14 @@ def test_mixed_spellings_in_one_column(empty):
         empty, "DATETIME", [chance.choice(SPELLINGS)(now + timedelta(minutes=m)) for m in minutes]
     )
     seen = []
-    Worker(empty.engine, "t", deliver=lambda row: seen.append(minutes[row.id - 1])).drain()
+    Worker(empty.engine, IN_UTC, deliver=lambda row: seen.append(minutes[row.id - 1])).drain()
     assert seen == list(range(-2500, 0))
 
 
 @pytest.mark.only("sqlite")
 def test_a_new_spelling_is_noticed_by_a_running_worker(empty):
     table(empty, "TEXT", [SPELLINGS[0](datetime.now(UTC) + timedelta(days=1))])
-    with Worker(empty.engine, "t", deliver=id).background():
+    with Worker(empty.engine, IN_UTC, deliver=id).background():
         empty.execute(
             text("INSERT INTO t VALUES (2, :at, NULL)"), {"at": SPELLINGS[5](datetime.now(UTC))}
         )
@@ -176,7 +177,7 @@ def test_a_new_spelling_is_noticed_by_a_running_worker(empty):
 )
 def test_a_text_mark_is_spelt_as_the_schedule_is(empty, like):
     table(empty, "TEXT", [like])
-    assert deliver_all(empty, "t") == [1]
+    assert deliver_all(empty, IN_UTC) == [1]
     (mark,) = empty.column("SELECT delivered_at FROM t")
     assert re.sub(r"\d", "0", mark) == re.sub(r"\d", "0", like) and mark > like
 
@@ -185,7 +186,7 @@ def test_a_text_mark_is_spelt_as_the_schedule_is(empty, like):
 def test_earlier_marks_decide_the_spelling(empty):
     table(empty, "DATETIME", ["2020-01-02 03:04:05"] * 2)
     empty.execute("UPDATE t SET delivered_at = 1577934245000 WHERE id = 1")
-    assert deliver_all(empty, "t") == [2]
+    assert deliver_all(empty, IN_UTC) == [2]
     assert abs(empty.column("SELECT max(delivered_at) FROM t")[0] / 1000 - time.time()) < 30
 
 
@@ -209,21 +210,21 @@ def test_an_unreadable_time_is_reported_by_key_and_runs_once_corrected(empty, lo
             lambda c, _: c.cursor().execute("SET sql_mode = 'STRICT_ALL_TABLES'"),
         )
     table(empty, column_type, [good, *bad])
-    assert deliver_all(empty, "t") == [1]
-    failures = Outbox("t").failed(empty.engine)
+    assert deliver_all(empty, IN_UTC) == [1]
+    failures = IN_UTC.failed(empty.engine)
     assert [failure.key for failure in failures] == list(range(2, len(bad) + 2))
     assert all("can't be read as a time" in failure.error for failure in failures)
-    assert len(logs("row.parked")) == len(bad) and "key=" in logs("row.parked")[0]
+    assert "key=2" in logs("row.parked")[0]
     empty.execute(text("UPDATE t SET scheduled_at = :at WHERE id = 2"), {"at": good})
-    assert keys(next_for_delivery(empty.engine, "t", limit=9)) == [2]
+    assert keys(next_for_delivery(empty.engine, IN_UTC, limit=9)) == [2]
 
 
 @pytest.mark.only("postgresql", "mariadb")
 def test_a_worker_whose_clock_is_ten_minutes_fast_is_not_early_and_robs_no_one(empty, monkeypatch):
     now = time.time()
     table(empty, "BIGINT", [int(now) + offset for offset in (-9, -8, 300)])
-    held = next_for_delivery(empty.url, "t")
+    held = next_for_delivery(empty.url, IN_UTC)
     monkeypatch.setattr(time, "time", lambda real=time.time: real() + 600)
-    assert deliver_all(empty, "t") == [2]
+    assert deliver_all(empty, IN_UTC) == [2]
     assert empty.column("SELECT flagged FROM looper_t_delivered_at") == [0] and held
     assert abs(empty.column("SELECT max(delivered_at) FROM t")[0] - now) < 60

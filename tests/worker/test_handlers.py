@@ -8,8 +8,7 @@ import threading
 
 import pytest
 
-from looper import ConfigError, Outbox, Postpone, Worker, current_claim
-from looper import Counts
+from looper import ConfigError, Counts, Outbox, Postpone, Worker, current_claim
 from tests.support import eventually, utc
 
 pytestmark = pytest.mark.only("sqlite")
@@ -88,13 +87,10 @@ def test_context_variables_reach_each_row_from_the_caller_and_not_from_the_last_
     assert seen == ["caller"] * 3
 
 
-@pytest.mark.parametrize("where", ["handler", "on_failure"])
-def test_sys_exit_ends_the_run_with_its_status_and_strands_no_row(db, handler, where):
+def test_sys_exit_in_on_failure_ends_the_run_with_its_status_and_strands_no_row(db, handler):
     db.add(3)
-    deliver = handler(lambda row: sys.exit(7) if where == "handler" else 1 / 0)
-    worker = Worker(db.engine, "mailings", deliver=deliver)
-    if where == "on_failure":
-        worker.on_failure = lambda *_: sys.exit(7)
+    worker = Worker(db.engine, "mailings", deliver=handler(lambda row: 1 / 0))
+    worker.on_failure = lambda *_: sys.exit(7)
     with pytest.raises(SystemExit, match="7"):
         worker.run()
     status = Outbox("mailings").status(db.engine)

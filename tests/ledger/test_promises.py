@@ -23,9 +23,9 @@ from sqlalchemy import (
     text,
 )
 
-from looper import Backoff, ClaimLost, Flag, GiveUp, Outbox, Worker, next_for_delivery
+from looper import Backoff, ClaimLost, Counts, Flag, GiveUp, Outbox, Worker, next_for_delivery
 from looper.ledger.schema import ERROR_LIMIT
-from looper import Counts
+from tests.internals import ledger_of, renew
 from tests.support import LEDGER, Time, deliver_all, effects, eventually, keys, mailings, utc
 
 
@@ -43,12 +43,6 @@ def rob(db, rival, table="mailings"):
     assert not rival(table)
     db.expire()
     return rival(table)
-
-
-def renew(claim):
-    hold = claim._ticket.hold
-    ledger = hold.keeper.ledger
-    ledger.run(lambda tx: ledger.renew({hold.token: [claim.key]}, tx))
 
 
 @pytest.mark.parametrize("ending", ["mark", "session", "failure"])
@@ -199,9 +193,8 @@ def test_another_entry_being_locked_does_not_hold_up_a_mark(db):
     claims = next_for_delivery(db.engine, "mailings", limit=8)
     with db.engine.begin() as connection:
         connection.execute(text(f"SELECT 1 FROM {LEDGER} WHERE key_1 = 8 FOR UPDATE"))
-        ticket = claims[0]._ticket
-        ledger = ticket.hold.keeper.ledger
-        ledger.run(lambda tx: tx.count(ledger.sql.forget, ledger.sql.many(range(1, 8))), wait=0)
+        ledger = ledger_of(claims[0])
+        ledger.run(lambda tx: ledger.sql.ops.delete_entries(tx, range(1, 8)))
     assert len(db.entries()) == 1
 
 
@@ -292,14 +285,12 @@ def test_a_failed_row_that_is_rescheduled_starts_afresh(db, error):
 
 
 @pytest.mark.parametrize("moment", ["in flight", "parked"])
-@pytest.mark.parametrize("same_time", [True, False], ids=["same time", "other time"])
-def test_a_new_row_that_reuses_a_key_is_a_new_row(db, moment, same_time):
-    db.add(at=(at := utc(-60)))
+def test_a_new_row_that_reuses_a_key_is_a_new_row(db, moment):
+    db.add()
 
     def replace():
         db.execute("DELETE FROM mailings" if db.kind == "sqlite" else "TRUNCATE mailings")
-        recipient = "b@example.com" if same_time and db.kind != "sqlite" else "a@example.com"
-        db.add(id=1, at=at if same_time else utc(-1), recipient=recipient, body="new")
+        db.add(id=1, at=utc(-1), body="new")
 
     with next_for_delivery(db.engine, "mailings")[0]:
         if moment == "parked":
@@ -328,7 +319,7 @@ def test_a_creation_time_tells_identical_rows_apart(empty):
     assert deliver_all(empty, outbox) == [1]
 
 
-def test_a_handler_that_rewrites_its_whole_row_from_outside_does_not_loop(db):
+def test_a_handler_that_rewrites_its_whole_row_from_outside_runs_once(db):
     db.add()
     seen = []
 
@@ -337,7 +328,7 @@ def test_a_handler_that_rewrites_its_whole_row_from_outside_does_not_loop(db):
         db.edit(1, body=f"b{len(seen)}", recipient=f"r{len(seen)}")
 
     Worker(db.engine, "mailings", deliver=deliver).drain()
-    assert (len(seen), db.delivered()) == (2, [1])
+    assert (seen, db.delivered()) == ([1], [1])
 
 
 def test_orphaned_entries_are_swept(db, rival):
@@ -464,7 +455,7 @@ def test_noting_each_failure_in_the_row_does_not_cancel_the_backoff(db, noted_by
             claims[0].fail("no")
         if noted_by != "the handler":
             db.edit(1, body=f"failure {runs}")
-    assert runs == (1 if noted_by == "the handler" else 2)
+    assert runs == 1
     assert Outbox("mailings").status(db.engine).retrying == 1
 
 

@@ -17,12 +17,16 @@ from hypothesis.stateful import (
 )
 
 from looper import Backoff, GiveUp, Outbox, Postpone
-from looper.outbox import settling
-from looper.outbox.claiming import Claimer
+from looper.db.borrowed import BorrowedConnection
+from looper.db.transaction import ORDINARY
+from looper.delivery.outcome import outcome_of
+from looper.ledger import renew, settle
+from looper.ledger.claim import Demand, claim_batch
 from looper.ledger.ledger import Ledger
-from looper.outbox.link import Link
-from looper.outbox.outcomes import DELIVERED, RELEASED, outcome_of
-from looper.outbox.revisit import SUSPECT
+from looper.ledger.outcome import DELIVERED, RELEASED
+from looper.ledger.recover import SUSPECT
+from looper.ledger.search import Search
+from looper.ledger.write import Grant
 from tests.support import LEDGER, mailings
 
 OUTBOX = Outbox("mailings", lease=30, max_attempts=3, backoff=Backoff(first=7, factor=1, jitter=0))
@@ -52,13 +56,19 @@ class Row:
     attempts: int = 0
     deaths: int = 0
 
+    def place_in_line(self):
+        """A dead holder's rows go first. The others go by when they last became due."""
+        if self.token or (self.deaths and self.seen == self.at):
+            return 0
+        return self.until if self.seen == self.at else self.at
+
     def forget(self):
         vars(self).update(vars(Row(self.at, self.delivered)))
 
 
 def machine_for(db):
     clock = [0]
-    link = Link(db.engine, lambda: float(clock[0]))
+    link = BorrowedConnection(db.engine, lambda: float(clock[0]))
     ledger = Ledger(link, OUTBOX)
 
     def stamp(at):
@@ -88,10 +98,11 @@ def machine_for(db):
         @rule()
         def poll(self):
             """Claim everything, as a new process would."""
-            now, claimer = clock[0], Claimer(ledger, lambda batch: None)
-            batches = [claimer.claim(100, thorough=True)]
-            while claimer.suspects:
-                batches.append(claimer.claim_suspect())
+            now, search = clock[0], Search(ledger)
+            batches = [claim_batch(search, Demand(100, thorough=True), abandon=id)]
+            while search.suspects:
+                batches.append(claim_batch(search, Demand(1, suspect=True), abandon=id))
+            places = {key: row.place_in_line() for key, row in self.rows.items()}
             won = {key: batch for batch in batches for key in batch.keys}
             for key, row in self.rows.items():
                 assert self.expect_claim(row, now) == (key in won), (key, row)
@@ -100,7 +111,7 @@ def machine_for(db):
                     assert (key in batch.doomed) == (row.deaths > SUSPECT and row.attempts > 3)
                     assert key in batch.doomed or batch.attempts.get(key, 1) == row.attempts
                     self.claims.append((key, batch.token, row.attempts))
-            order = [(self.rows[key].at, key) for key in batches[0].keys]
+            order = [places[key] for key in batches[0].keys]
             assert order == sorted(order)
 
         def expect_claim(self, row, now):
@@ -122,7 +133,7 @@ def machine_for(db):
         @rule(pick=picks)
         def renew(self, pick):
             key, token, _ = self.claims[pick % len(self.claims)]
-            ledger.run(lambda tx: ledger.renew({token: [key]}, tx))
+            ledger.run(lambda tx: renew.renew(ledger, {token: [key]}, tx))
             if (row := self.rows[key]).token == token:
                 row.flagged, row.until = False, clock[0] + EXPIRY
 
@@ -131,8 +142,9 @@ def machine_for(db):
         def settle(self, pick, how):
             key, token, attempt = self.claims.pop(pick % len(self.claims))
             outcome = {"deliver": DELIVERED, "release": RELEASED}.get(how)
-            outcome = outcome or outcome_of(ERRORS[how], attempt, OUTBOX)
-            settling.settle(ledger, token, {key: outcome}, report := settling.Report())
+            outcome = outcome or outcome_of(ERRORS[how], attempt, ledger, None)
+            report = settle.settle(ledger, {key: outcome}, {key: Grant(token)}, ORDINARY)
+            assert report.outage is None
             row, now = self.rows[key], clock[0]
             assert (key in report.lost) == (row.token != token)
             if row.token != token:
@@ -183,14 +195,14 @@ def test_the_ledger_behaves_as_its_model(db):
 @pytest.mark.parametrize("broken", ["fencing", "renewal"])
 def test_the_model_notices_sabotage(db, monkeypatch, broken):
     if broken == "renewal":
-        monkeypatch.setattr(Ledger, "renew", lambda *_: None)
+        monkeypatch.setattr(renew, "renew", lambda *_: None)
     else:
-        settle = settling.settle
+        fenced = settle.settle
 
-        def unfenced(ledger, token, outcomes, report):
-            holders = {entry.key_1: entry.token for entry in db.entries()}
-            settle(ledger, holders.get(next(iter(outcomes))) or token, outcomes, report)
+        def unfenced(ledger, outcomes, grants, deadline):
+            holders = {entry.key_1: Grant(entry.token) for entry in db.entries() if entry.token}
+            return fenced(ledger, outcomes, grants | holders, deadline)
 
-        monkeypatch.setattr(settling, "settle", unfenced)
+        monkeypatch.setattr(settle, "settle", unfenced)
     with pytest.raises((AssertionError, ExceptionGroup)):
         test_the_ledger_behaves_as_its_model(db)

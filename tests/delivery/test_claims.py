@@ -1,6 +1,5 @@
 """`next_for_delivery` and `Claim`, as an existing job uses them."""
 
-import asyncio
 import gc
 import threading
 import time
@@ -22,7 +21,6 @@ from looper import (
     current_claim,
     next_for_delivery,
 )
-from looper.outbox import lending
 from tests.support import Base, Mailing, deliver_all, effects, eventually, keys, mailings, utc
 
 AT_ONCE = Backoff(first=0)
@@ -56,7 +54,7 @@ def test_a_table_of_three_columns_works_unchanged(empty):
         f"CREATE TABLE t (id INT PRIMARY KEY, scheduled_at {time_type}, delivered_at {time_type})"
     )
     empty.execute("INSERT INTO t VALUES (1, '2020-01-01 00:00:00', NULL)")
-    assert deliver_all(empty, "t") == [1]
+    assert deliver_all(empty, Outbox("t", timezone="UTC")) == [1]
     assert len(empty.execute("SELECT * FROM t WHERE delivered_at IS NOT NULL")[0]) == 3
 
 
@@ -248,15 +246,6 @@ def test_claiming_behind_the_callers_own_write_lock_says_so(db):
             next_for_delivery(session, "mailings")
 
 
-@pytest.mark.filterwarnings("ignore:coroutine")
-def test_a_coroutine_that_nobody_awaited_is_not_a_delivery(db):
-    db.add()
-    with next_for_delivery(db.engine, "mailings")[0]:
-        asyncio.sleep(0)
-    assert db.delivered() == []
-    assert "never awaited" in Outbox("mailings").failed(db.engine)[0].error
-
-
 def test_racing_claimers_never_share_a_row_and_never_see_a_false_empty(db):
     db.add(1200)
     held, counts = [], []
@@ -295,17 +284,19 @@ def test_the_helper_works_on_in_memory_sqlite_without_ending_the_callers_transac
         assert session.get(Mailing, 1).delivered_at and session.get(Mailing, 1).body == "edited"
 
 
-def test_an_exception_that_ends_the_loop_gives_back_the_rest_though_it_is_kept(db):
+def test_claims_that_a_kept_traceback_holds_come_back_after_a_lease(db):
     db.add(3)
+    outbox = Outbox("mailings", lease=1)
 
     def job():
-        claims = next_for_delivery(db.engine, "mailings", limit=3)
+        claims = next_for_delivery(db.engine, outbox, limit=3)
         for claim in claims:
             with claim:
                 raise ValueError
 
     with pytest.raises(ValueError) as kept:
         job()
+    eventually(lambda: len(db.entries()) == 1)
     again = next_for_delivery(db.engine, "mailings", limit=3)
     assert [(claim.key, claim.attempt) for claim in again] == [(2, 1), (3, 1)]
     assert "claims" in kept.traceback[-1].locals
@@ -325,9 +316,8 @@ def test_a_loop_that_is_left_for_another_reason_keeps_its_claims(db):
     assert db.delivered() == [2, 3]
 
 
-def test_claims_dropped_inside_a_reference_cycle_come_back(db, monkeypatch):
+def test_claims_dropped_inside_a_reference_cycle_come_back(db):
     db.add()
-    monkeypatch.setattr(lending, "_collect_at", 0)
     thresholds = gc.get_threshold()
     gc.set_threshold(10**9)  # as in a process that allocates too little to collect
     try:

@@ -7,8 +7,7 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.orm import Session
 
-from looper import GiveUp, Outbox, Worker, current_claim, next_for_delivery
-from looper import Counts
+from looper import Counts, GiveUp, Outbox, Worker, current_claim, next_for_delivery
 from tests.support import LazyMailing, Mailing, effects, mailings
 
 EFFECT = effects.insert().values(mailing_id=1)

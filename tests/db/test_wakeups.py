@@ -6,10 +6,9 @@ import pytest
 from sqlalchemy import make_url
 
 from looper import Outbox, Worker
-from looper.outbox import samples
-from looper.outbox import inspecting
-from looper.outbox.wakeups import notify_ddl
+from looper.ledger import scan
 from tests.benchmarks.harness import fill, park
+from tests.internals import target_of
 from tests.support import eventually, utc
 
 LISTENERS = "FROM pg_stat_activity WHERE query LIKE 'LISTEN%' AND datname = current_database()"
@@ -17,8 +16,7 @@ LISTENERS = "FROM pg_stat_activity WHERE query LIKE 'LISTEN%' AND datname = curr
 
 @pytest.fixture
 def notifying(db):
-    with inspecting(Outbox("mailings"), db.engine) as ledger:
-        db.execute(notify_ddl(ledger))
+    db.execute(target_of(Outbox("mailings"), db.engine).trigger_ddl())
     return db
 
 
@@ -55,14 +53,14 @@ def test_another_connections_write_wakes_a_worker_on_sqlite(db):
 
 @pytest.mark.only("sqlite")
 def test_a_write_just_after_a_slow_survey_is_not_slept_through(db, monkeypatch):
-    survey, surveys = samples.survey, []
+    survey, surveys = scan.detect_time_format, []
 
     def slow_survey(*args):
         time.sleep(0.02)
         surveys.append(result := survey(*args))
         return result
 
-    monkeypatch.setattr(samples, "survey", slow_survey)
+    monkeypatch.setattr(scan, "detect_time_format", slow_survey)
     with Worker(db.url, "mailings", deliver=id, sleep=600).background():
         eventually(lambda: surveys)
         db.add()

@@ -1,0 +1,28 @@
+"""The few ways in which tests reach past Looper's public names."""
+
+import functools
+
+from looper.delivery import holder
+from looper.ledger.renew import renew as renew_in
+from looper.outbox import inspect
+
+
+def let_all_lapse():
+    """Record what has finished, and stop renewing the rest, as if this process had died."""
+    for each in list(holder._active):
+        each.sync()
+        each.leases.let_lapse()
+
+
+def ledger_of(claim):
+    return claim._attempt.holder.ledger
+
+
+def renew(claim):
+    ledger, held = ledger_of(claim), {claim._attempt.lease.token: [claim.key]}
+    ledger.run(functools.partial(renew_in, ledger, held))
+
+
+def target_of(outbox, engine):
+    """What Looper makes of a table, with its DDL."""
+    return inspect(outbox, engine, lambda ledger, tx: ledger.target)
