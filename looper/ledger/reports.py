@@ -116,7 +116,8 @@ def _count_entries(ledger: Ledger) -> str:
         f"SELECT CASE WHEN held_until <= {sql.clock} THEN 'due' "
         f"WHEN token IS NOT NULL THEN 'running' WHEN held_until >= {PARKED} THEN 'parked' "
         "WHEN attempts > 0 THEN 'retrying' ELSE 'scheduled' END, "
-        f"{sql.of_row(moved_from)}, count(*), min(held_until) FROM {sql.ledger} _entry GROUP BY 1, 2"
+        f"{sql.of_row(moved_from)}, count(*), min(held_until) "
+        f"FROM {sql.ledger} _entry GROUP BY 1, 2"
     )
 
 

@@ -47,7 +47,7 @@ class Search:
         self._streak.claim_ends(time.monotonic(), filled=not draft.room.rows)
 
     def _pass(self, tx: Transaction, draft: Draft, *, exact: bool) -> bool:
-        """Returns whether it looked everywhere, as it does if `exact`, and else when that is cheap."""
+        """Returns whether it looked everywhere, which it does if `exact` or if that is cheap."""
         ledger, scanner = self.ledger, self.scanner
         floor, now = self._streak.floor, math.inf if exact else time.monotonic()
         from_top = scanner.top.next_run(floor) <= now

@@ -53,10 +53,7 @@ class Identity:
         content = [column for column in others if _is_content(column)][:_CONTENT_COLUMNS]
         if bare or table.version is not None:
             content = []
-        if schedule is not None and table.is_rewritten(schedule.column):
-            moves = None
-        else:
-            moves = schedule
+        moves = schedule if schedule and not table.is_rewritten(schedule.column) else None
 
         self.seen = f"coalesce({schedule.position}, -1)" if schedule else "0"
         self.moved = moves.differs_from("_entry.seen") if moves else "1 = 0"

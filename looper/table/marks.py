@@ -148,5 +148,6 @@ class FlagMark(Mark):
     def _holds_text(self, example: str) -> ConfigError:
         name = self.column.name
         return ConfigError(
-            f"column {name!r} holds text; say which values it takes, as in Flag({name!r}, {example})"
+            f"column {name!r} holds text; say which values it takes, "
+            f"as in Flag({name!r}, {example})"
         )

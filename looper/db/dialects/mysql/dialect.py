@@ -61,7 +61,7 @@ class MySQL(Dialect):
                 )
 
     def _own_settings(self, idle_seconds: int) -> str:
-        """The idle limit ends the transaction of a frozen or cut-off worker, and frees its locks."""
+        """The idle limit frees the locks of a frozen or cut-off worker."""
         self.require("MySQL", (8, 0, 1))
         # A sort fails unless fifteen whole rows fit in its buffer, which grows only as needed.
         return f"sort_buffer_size = 268435456, wait_timeout = {idle_seconds}"

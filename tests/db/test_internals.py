@@ -1,0 +1,81 @@
+"""Canaries: each fails if a dependency changes something that it never documented."""
+
+import socket
+import warnings
+
+import pytest
+from sqlalchemy import event, inspect, text
+from sqlalchemy.orm import Session, sessionmaker
+
+from looper import Worker, next_for_delivery
+from looper.db import internals
+from looper.db.dialects import dialect_for
+from tests.support import LazyMailing, Mailing
+
+on_one_database = pytest.mark.only("sqlite")
+
+
+def test_a_pool_of_one_connects_as_the_engine_does_and_leaves_its_pool_alone(db):
+    heard = []
+    for name in ("connect", "checkout"):
+        event.listen(db.engine, name, lambda *_, name=name: heard.append(name))
+    event.listen(db.engine, "begin", lambda _: heard.append("begin"))
+    pool = internals.pool_of_one(db.engine)
+    with internals.connection_over(db.engine, pool.connect()) as connection:
+        assert connection.scalar(text("SELECT count(*) FROM mailings")) == 0
+        assert (heard, db.engine.pool.checkedout()) == (["connect", "checkout", "begin"], 0)
+    pool.dispose()
+
+
+@on_one_database
+@pytest.mark.parametrize(
+    ("name", "listens"),
+    [
+        ("checkout", internals.listens_to_checkout),
+        ("engine_connect", internals.listens_to_checkout),
+        ("begin", internals.listens_to_begin),
+        ("before_cursor_execute", internals.listens_to_statements),
+        ("do_execute", internals.listens_to_statements),
+    ],
+)
+def test_an_engines_listeners_can_be_seen(db, name, listens):
+    assert not listens(db.engine)
+    event.listen(db.engine, name, lambda *_: None)
+    assert listens(db.engine)
+
+
+@on_one_database
+def test_a_sessions_listeners_can_be_listed(db):
+    maker = sessionmaker(db.engine)
+    event.listen(maker, "after_begin", listener := lambda *_: None)
+    assert internals.listeners_of(maker(), "after_begin") == [listener]
+    assert internals.listeners_of(Session(), "after_begin") == []
+
+
+def test_an_objects_state_is_the_one_that_inspect_gives():
+    assert internals.state_of(row := Mailing()) is inspect(row)
+
+
+@on_one_database
+def test_attaching_a_lazy_row_begins_no_transaction(db):
+    db.add()
+    with next_for_delivery(db.engine, LazyMailing)[0] as row:
+        assert not inspect(row).session.in_transaction()
+        assert row.body == "hi" and inspect(row).session.in_transaction()
+
+
+@pytest.mark.only("postgresql", "mariadb")
+def test_the_drivers_socket_can_be_found(db):
+    with db.engine.connect() as connection:
+        descriptor = dialect_for(db.engine).socket(connection.connection.dbapi_connection)
+        with socket.socket(fileno=socket.dup(descriptor)) as copy:
+            assert copy.getpeername()[1] == db.server.port
+
+
+@pytest.mark.only("postgresql")
+def test_what_reflection_says_of_an_unknown_type_is_kept_from_the_application(db):
+    db.execute("ALTER TABLE mailings ADD spot point")
+    db.add()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert Worker(db.engine, "mailings", deliver=id).drain().delivered == 1

@@ -1,0 +1,51 @@
+"""How many rows a worker claims, with no database and no clock."""
+
+import math
+
+from looper.worker.sizing import BATCH, MAX_BYTES, Ahead, Load, Rate, demand
+
+
+def load(slots=4, busy=0, queued=0, unrecorded=0, put_off=0):
+    return Load(slots, busy, queued, unrecorded, put_off)
+
+
+def test_a_new_worker_claims_only_for_its_free_slots():
+    assert [demand(load(busy=busy), Ahead()) for busy in (0, 3, 4)] == [4, 1, 0]
+
+
+def test_quick_handlers_double_the_lookahead_up_to_a_batch():
+    ahead, steps = Ahead(), []
+    for _ in range(12):
+        ahead = ahead.after_handlers(slots=4, seconds_each=1e-6)
+        steps.append(ahead.rows)
+    assert steps[:4] == [4, 8, 16, 32] and steps[-2:] == [BATCH, BATCH]
+
+
+def test_rows_are_claimed_ahead_only_if_a_slot_will_soon_get_to_them():
+    assert Ahead(BATCH).after_handlers(slots=4, seconds_each=0.01).rows == 12
+    assert Ahead(BATCH).after_handlers(slots=4, seconds_each=1).rows == 0
+
+
+def test_large_rows_shorten_the_lookahead_and_keep_it_short():
+    ahead = Ahead(BATCH).after_claim(rows=10, size=MAX_BYTES)
+    assert ahead.rows == ahead.after_handlers(slots=4, seconds_each=1e-6).rows == 7
+
+
+def test_nothing_is_claimed_until_the_queue_runs_low():
+    ahead = Ahead(rows=100, by_time=100)
+    assert [demand(load(busy=4 + n, queued=n), ahead) for n in (51, 50)] == [0, 100]
+
+
+def test_rows_that_a_crash_would_repeat_are_bounded():
+    assert demand(load(unrecorded=2 * BATCH), Ahead()) == 0
+    assert demand(load(unrecorded=2 * BATCH, put_off=2 * BATCH), Ahead()) == 4
+    assert demand(load(unrecorded=5 * BATCH, put_off=5 * BATCH), Ahead()) == 0
+
+
+def test_a_rate_spreads_rows_out_and_saves_up_for_no_burst():
+    rate = Rate(10, now=0)
+    assert rate.allowed(0) == 1
+    rate.spend(1)
+    assert (rate.allowed(0.05), rate.wait) == (0, 0.05)
+    assert (rate.allowed(3600), rate.wait) == (1, math.inf)
+    assert Rate(None, now=0).allowed(0) == math.inf
