@@ -50,6 +50,10 @@ class WorkerBase(Looper):
         """What to tell a host, given what any worker would."""
         return details
 
+    def _handler_context(self) -> Value:
+        """The function whose result is entered around each call to the handler, or None."""
+        return option(self, "context")
+
     def _timeouts(self) -> Callable[[UserRow], float | None] | None:
         """A function from a row to its timeout, or None if no row has one."""
         if self.timeout is None:
@@ -122,7 +126,7 @@ def handler_of(worker: WorkerBase) -> Handler:
         except BaseException as leaving:
             control_of(worker).abort(leaving)
 
-    return Handler(deliver, on_failure, option(worker, "context"), worker._timeouts())
+    return Handler(deliver, on_failure, worker._handler_context(), worker._timeouts())
 
 
 def is_async(function: object) -> bool:
