@@ -13,17 +13,18 @@ from sqlalchemy import select
 
 from looper import log
 from looper.backoff import Backoff
-from looper.control import control_of
+from looper.control import Details, control_of
+from looper.db.dialects.base.tasks import NewTask
+from looper.db.transaction import Deadline, Transaction
+from looper.db.transactor import Transactor
+from looper.delivery.attempt import current
 from looper.ledger.ledger import Ledger
 from looper.loop import Looper
 from looper.options import Duration
 from looper.outbox import Outbox
-from looper.outbox.claim import current
-from looper.outbox.link import Link, Tx
 from looper.schedule.job import Job, details
 from looper.tasks import creation, store
 from looper.tasks.schema import JOB_PREFIX, aware, calls, check_name, lock_for, tasks
-from looper.worker.settings import bind_of
 from looper.worker.worker import Worker
 
 MAX_DEATHS = 5
@@ -49,39 +50,41 @@ class Ticks(Worker):
         outbox: Outbox[Any] = Outbox(
             calls,
             where=calls.c.name.in_(list(self._jobs)),
+            timezone="UTC",
             lease=lease,
             max_attempts=1_000_000_000,
             backoff=Backoff(cap=60),
         )
-        engine = bind_of(Worker(db, outbox, context=context)).engine
-        super().__init__(engine, outbox, concurrency=len(jobs))
+        super().__init__(db, outbox, concurrency=len(jobs), context=context)
         vars(self).update(
             _looper=control_of(scheduler), loopme=scheduler.loopme, on_error=scheduler.on_error
         )
 
     def deliver(self, row: Any, /) -> None:
-        job, ticket = self._jobs[row.name], current.get()
-        assert ticket
-        if ticket.attempt > MAX_DEATHS:
+        job, attempt = self._jobs[row.name], current.get()
+        assert attempt
+        if attempt.number > MAX_DEATHS:
             log.error("job.skipped", job=job.name, reason=f"its process died {MAX_DEATHS} times")
-        elif not job.call() and ticket.session is not None:
+        elif not job.call():
             # The tick is over all the same, but what it wrote must not commit with the mark.
-            ticket.session.abandon()
-            ticket.session = None
-        ticket.error, ticket.released = None, False  # nothing that a job does may hold its row back
+            attempt.discard_writes()
+        # Nothing that a job does may hold its row back.
+        attempt.error, attempt.released = None, False
 
-    def _prepare(self, link: Link) -> None:
-        creation.prepare(link)
+    def _handler_context(self) -> None:
+        """A job enters the context itself, so that the context sees the job's exception."""
 
-    def _describe(self, of_worker: dict[str, Any]) -> dict[str, Any]:
+    def _prepare(self, transactor: Transactor, deadline: Deadline) -> None:
+        creation.prepare(transactor, deadline)
+
+    def _describe(self, of_worker: Details) -> Details:
         return details(list(self._jobs.values())) | {"outage_seconds": of_worker["outage_seconds"]}
 
     def _chores(self, ledger: Ledger) -> None:
-        stopping = lambda seconds: not self.running and seconds > 1  # noqa: E731
-        ledger.run(self._plan, wait=0.05, overdue=stopping)
+        ledger.run(self._plan, Deadline(lock_wait=0.05, cancelled=lambda: not self.running))
         self._planned = True
 
-    def _plan(self, tx: Tx) -> None:
+    def _plan(self, tx: Transaction) -> None:
         """See to it that each job's row stands at its next tick."""
         locks = {name: lock_for(name, "") for name in self._jobs}
         query = select(tasks).where(tasks.c.key_lock.in_(locks.values()))
@@ -92,11 +95,10 @@ class Ticks(Worker):
                 self._move(tx, job, rows[name], now)
             else:
                 job.next_run = job.timing.after(now)
-                new = {"name": name, "arguments": "{}", "key_lock": locks[name]}
                 tx.write()
-                store.add(tx.connection, new | {"at": job.next_run})
+                store.insert(tx, NewTask(name, "{}", locks[name], at=job.next_run))
 
-    def _move(self, tx: Tx, job: Job, row: Any, now: datetime) -> None:
+    def _move(self, tx: Transaction, job: Job, row: Any, now: datetime) -> None:
         due = stored = aware(row.scheduled_at)
         notes = json.loads(row.arguments)
         finished = row.delivered_at is not None

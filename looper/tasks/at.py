@@ -14,9 +14,12 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
 from looper import log
+from looper.db.dialects import dialect_for
+from looper.db.dialects.base.tasks import NewTask
 from looper.db.resolve import resolve, single_connection
 from looper.errors import ConfigError, LooperError
 from looper.tasks import creation, store
+from looper.tasks.destination import Destination
 from looper.tasks.registry import Task
 from looper.tasks.status import look_up
 
@@ -61,29 +64,36 @@ def refuse_while_importing() -> None:
         )
 
 
-def add(bind: Engine | Connection, task: Task, row: dict[str, object]) -> int:
+def add(destination: Destination, task: Task, row: NewTask) -> int:
     """Store a task, and queue the job that will run it."""
-    url = bind.engine.url
+    url, dialect = destination.bind.engine.url, dialect_for(destination.bind.engine)
     if single_connection(url) or any(option.startswith("looper_") for option in url.query):
         raise ConfigError("via='at' starts a process that needs a database URL; pass one as db")
-    if url.get_backend_name() == "sqlite" and "uri" not in url.query:
-        url = url.set(database=os.path.abspath(url.database or ""))
-    elif url.get_backend_name() != "sqlite":
-        _check_reachable(bind, resolve(url).engine)
+    url = dialect.anchored(url)
+    if not dialect.in_process:
+        _check_reachable(destination, resolve(url).engine)
 
     def work(connection: Connection) -> tuple[int, float]:
         number = store.add(connection, row)
         status = look_up(connection, number)  # for a key's twin, the time is the twin's
         return number, seconds_until(connection, status.run_at if status else None)
 
-    number, wait = store.transact(bind, work)
+    number, wait = destination.run(work)
     text = url.render_as_string(hide_password=False)
-    path = [os.path.abspath(entry) for entry in sys.path]
+    directory, path = _surroundings()
     if task.home.root:
         path.append(task.home.root)
-    job = Job(number, task.name, task.home.module, text, os.getcwd(), path)
+    job = Job(number, task.name, task.home.module, text, directory, path)
     submit(job, time.time() + wait)
     return number
+
+
+def _surroundings() -> tuple[str, list[str]]:
+    """The job's directory and `sys.path`."""
+    try:
+        return os.getcwd(), [os.path.abspath(entry) for entry in sys.path]
+    except FileNotFoundError:  # the directory was deleted, as an old release's is after a deploy
+        return "/", [entry for entry in sys.path if os.path.isabs(entry)]
 
 
 def seconds_until(connection: Connection, moment: datetime | None) -> float:
@@ -91,11 +101,12 @@ def seconds_until(connection: Connection, moment: datetime | None) -> float:
     return (moment - store.now(connection)).total_seconds() if moment else 0
 
 
-def _check_reachable(bind: Engine | Connection, by_url: Engine) -> None:
+def _check_reachable(destination: Destination, by_url: Engine) -> None:
     """The job gets only the URL, and none of an engine's `connect_args` or other options."""
-    store.transact(bind, creation.create)
+    destination.run(creation.provide)
     try:
-        reason = "it leads to another schema" if store.transact(by_url, creation.missing) else None
+        absent = Destination(by_url).run(creation.missing)
+        reason = "it leads to another schema" if absent else None
     except DBAPIError as error:
         reason = log.summary(error.orig or error)
     if reason:

@@ -7,10 +7,11 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Engine
 from sqlalchemy.exc import IntegrityError
 
 from looper.backoff import Backoff
+from looper.db.dialects import dialect_for
 from looper.db.resolve import resolve
 from looper.errors import LooperError
 from looper.ledger.ledger import Ledger
@@ -70,7 +71,8 @@ def _look(engine: Engine, job: at.Job) -> tuple[TaskStatus | None, float]:
 def _was_committed(engine: Engine, job: at.Job) -> bool:
     """Wait for the transaction that offloaded the task: an insert of the same id has to."""
     with engine.connect() as connection:  # never committed
-        _wait_for_sqlite(connection)
+        # Where there is one write lock, the table itself may be part of that transaction.
+        dialect_for(engine).begin_writing(connection)
         if creation.missing(connection):
             return False
         now = store.now(connection)
@@ -80,12 +82,6 @@ def _was_committed(engine: Engine, job: at.Job) -> bool:
         except IntegrityError:
             return True
         return False
-
-
-def _wait_for_sqlite(connection: Connection) -> None:
-    # There, the table itself may be part of that transaction.
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 
 def _drain(job: at.Job) -> None:
@@ -98,7 +94,8 @@ def _drain(job: at.Job) -> None:
             raise LooperError(f"the at job could not load {job.name}") from cause
 
         # As the task's own failure, it is retried, and shows where someone will look for it.
-        Worker(job.url, Outbox(calls, where=calls.c.id == job.task_id), deliver=fail).drain()
+        own: Outbox[Any] = Outbox(calls, where=calls.c.id == job.task_id, timezone="UTC")
+        Worker(job.url, own, deliver=fail).drain()
     else:
         _JobWorker(job.url).drain()
 

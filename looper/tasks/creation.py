@@ -1,125 +1,130 @@
-"""Create the tables on first use, without ending or waiting for the caller's transaction."""
+"""Create and upgrade the tables, without ending or waiting for the caller's transaction."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+import contextvars
+import weakref
 
-from sqlalchemy import Connection, Engine, Table, inspect
+from sqlalchemy import Connection, Engine, Pool, Table
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.schema import CreateIndex, CreateTable
 
-from looper import log
+from looper import log, threads
+from looper.db import tables
+from looper.db.borrowed import BorrowedConnection
+from looper.db.dialects import dialect_for
+from looper.db.errors import ErrorKind, reason
+from looper.db.pool import OwnPool
 from looper.db.resolve import single_connection
-from looper.errors import ConfigError
-from looper.outbox.dialects import dialect_for
-from looper.outbox.dialects.base import Trouble, raw
-from looper.outbox.link import Link
-from looper.tasks.schema import NAME, ledger, tasks
+from looper.db.transaction import ORDINARY, Deadline, Transaction
+from looper.db.transactor import Transactor
+from looper.errors import ConfigError, LooperError
+from looper.tasks import direct
+from looper.tasks.schema import NAME, tables_in, tasks
 
-_LOCK_SECONDS = 5
+_PATIENCE = 30
+# The pools of the engines whose tables this process has compared with the present format.
+_checked: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 def missing(connection: Connection) -> list[Table]:
-    inspector = inspect(connection)
-    schema = connection.schema_for_object(tasks)
-    return [table for table in (tasks, ledger) if not inspector.has_table(table.name, schema)]
+    catalog = dialect_for(connection.engine).catalog
+    wanted = tables_in(connection.schema_for_object(tasks))
+    return [each for each in wanted if not catalog.has_table(connection, each.schema, each.name)]
 
 
-def trouble(engine: Engine, error: DBAPIError) -> Trouble:
-    return dialect_for(engine.url)(engine).trouble(error)
-
-
-def prepare(link: Link) -> None:
-    """Create the tables for a worker. An outage raises as it is, to be waited out."""
-    url = link.engine.url
+def prepare(transactor: Transactor, deadline: Deadline) -> None:
+    """Create or upgrade the tables for a worker. An outage raises as it is, to be waited out."""
     try:
-        if url.get_backend_name() == "sqlite" and not os.path.exists(url.database or "."):
-            link.engine.connect().close()  # makes the file, which a link would refuse to
-        link.run(lambda tx: create(tx.connection))
+        if transactor.borrowed:
+            transactor.run(lambda tx: provide(tx.connection), deadline)
+        else:
+            transactor.dialect.tasks.create_database(transactor.engine)
+            _ensure(transactor, deadline)
     except DBAPIError as error:
-        if trouble(link.engine, error) in (Trouble.OUTAGE, Trouble.BUSY):
+        if transactor.dialect.error_kind(error) in (ErrorKind.UNEXPLAINED, ErrorKind.BUSY):
             raise
         raise ConfigError(
-            f"can't use {NAME} in {url.database!r}: {log.summary(error.orig or error)}; "
+            f"can't use {NAME} in {transactor.engine.url.database!r}: {reason(error)}; "
             "check the URL and the user's rights"
         ) from None
 
 
-def create(connection: Connection) -> None:
-    """Create whichever tables `connection` does not see."""
-    # PostgreSQL's IF NOT EXISTS still fails for the loser of a race, at worst once for each table.
-    for tries_left in (2, 1, 0):
-        if not (tables := missing(connection)):
-            return
-        statements = [each for table in tables for each in _ddl(connection, table)]
-        try:
-            with _connection_for_ddl(connection) as writer:
-                for statement in statements:
-                    writer.exec_driver_sql(statement)
-        except DBAPIError as error:
-            if trouble(connection.engine, error) in (Trouble.OUTAGE, Trouble.BUSY):
-                raise
-            if not tries_left:
-                raise ConfigError(
-                    f"can't create {NAME} ({log.summary(error.orig or error)}); have someone "
-                    "with the right run this, and grant access to it:\n"
-                    + "".join(f"{statement};\n" for statement in statements)
-                ) from None
-        else:
-            log.info("tasks.created", table=NAME, database=connection.engine.url.database)
-            return
+def provide(connection: Connection, engine: Engine | None = None) -> None:
+    """See to it that a connection of the application's has the tables.
+
+    Args:
+        engine: The one that workers use, if the connection is not from it.
+    """
+    engine = engine or connection.engine
+    checked = engine.pool in _checked or single_connection(engine.url)
+    if not checked or missing(connection):
+        repair(connection, engine)
 
 
-def _ddl(connection: Connection, table: Table) -> list[str]:
-    schemas = connection.get_execution_options().get("schema_translate_map")
-
-    def render(element: CreateTable | CreateIndex) -> str:
-        compiled = element.compile(
-            connection, schema_translate_map=schemas, render_schema_translate=bool(schemas)
-        )
-        return str(compiled).strip()
-
-    create = render(CreateTable(table, if_not_exists=True))
-    indexes = sorted(table.indexes, key=lambda index: str(index.name))
-    if connection.dialect.name in ("postgresql", "sqlite"):
-        return [create, *(render(CreateIndex(index, if_not_exists=True)) for index in indexes)]
-    # Each of MySQL's statements commits, so only one can keep the table from being seen half made.
-    inline = "".join(
-        f",\n\t{'UNIQUE ' * index.unique}KEY {index.name} ({', '.join(index.columns.keys())})"
-        for index in indexes
-    )
-    if single_connection(connection.engine.url):
-        create = create.replace("TABLE", "TEMPORARY TABLE", 1)  # else it would commit a test's work
-    return [create.replace("\n)", f"{inline}\n)")]
-
-
-@contextlib.contextmanager
-def _connection_for_ddl(connection: Connection) -> Iterator[Connection]:
-    engine = connection.engine
-    if engine.name == "sqlite" or single_connection(engine.url):
+def repair(connection: Connection, engine: Engine) -> None:
+    """As `provide`, but whatever has been checked before."""
+    dialect = dialect_for(engine)
+    if dialect.in_process or single_connection(engine.url):
         # A second connection would wait for this one's write lock, or there can't be one.
-        connection.exec_driver_sql("SAVEPOINT looper_create")
-        try:
-            yield connection
-        except DBAPIError:
-            connection.exec_driver_sql("ROLLBACK TO SAVEPOINT looper_create")
-            raise
-        finally:
-            connection.exec_driver_sql("RELEASE SAVEPOINT looper_create")
-        return
-    # On the caller's connection MySQL would commit, and PostgreSQL would hold up everyone else.
-    # This one is outside the pool, of which the caller may have the last connection.
-    with contextlib.ExitStack() as stack:
-        pool = engine.pool.recreate()
-        stack.callback(pool.dispose)
-        side = stack.enter_context(Engine(pool, engine.dialect, engine.url).connect())
-        raw(side).commit()  # a pool's listener may have begun a transaction
-        side.execution_options(isolation_level="READ COMMITTED")
-        with side.begin():
-            if engine.name == "postgresql":
-                path = connection.exec_driver_sql("SHOW search_path").scalar()
-                side.exec_driver_sql("SELECT set_config('search_path', %s, true)", (path,))
-                side.exec_driver_sql(f"SET LOCAL lock_timeout = '{_LOCK_SECONDS}s'")
-            else:
-                side.exec_driver_sql(f"SET SESSION lock_wait_timeout = {_LOCK_SECONDS}")
-            yield side
+        with dialect.tasks.changing_tables(connection):
+            _ensure(BorrowedConnection(connection), ORDINARY)
+    else:
+        _repair_aside(connection, engine)
+    _checked.add(engine.pool)
+
+
+def forget(engine: Engine) -> None:
+    """Have the next `provide` check the tables again."""
+    _checked.discard(engine.pool)
+
+
+def _repair_aside(connection: Connection, engine: Engine) -> None:
+    # On the caller's connection, DDL would commit its transaction, or hold up everyone else. This
+    # one is outside the engine's pool, of which the caller may have the last connection.
+    searched, absent = _searched(direct.transaction_on(connection)), missing(connection)
+
+    def as_a_worker() -> None:
+        with contextlib.closing(OwnPool(engine, _PATIENCE)) as pool:
+            home = pool.run(_home)
+            if home in searched:
+                _ensure(pool, ORDINARY)
+            elif absent:
+                raise _elsewhere(searched, home)
+
+    try:
+        # Away from the request's context variables and thread, from which a listener may take a
+        # tenant's schema that no worker looks in.
+        threads.start("looper-tables", contextvars.Context().run, as_a_worker).result()
+    except (LooperError, DBAPIError):
+        raise
+    except Exception:
+        as_a_worker()  # a listener can't do without them, so workers must have them too
+
+
+def _ensure(transactor: Transactor, deadline: Deadline) -> None:
+    schema, absent = transactor.run(
+        lambda tx: (tx.connection.schema_for_object(tasks), missing(tx.connection)), deadline
+    )
+    for table in tables_in(schema):
+        tables.ensure(transactor, table, deadline)
+    if absent:
+        log.info("tasks.created", table=NAME, database=transactor.engine.url.database)
+
+
+def _searched(tx: Transaction) -> list[str]:
+    schema = tx.connection.schema_for_object(tasks)
+    return [schema] if schema else dialect_for(tx.connection.engine).tasks.searched_schemas(tx)
+
+
+def _home(tx: Transaction) -> str | None:
+    """The schema in which this connection finds the table, or else would create it."""
+    catalog, searched = dialect_for(tx.connection.engine).catalog, _searched(tx)
+    having = [schema for schema in searched if catalog.has_table(tx.connection, schema, NAME)]
+    return next(iter(having or searched), None)
+
+
+def _elsewhere(searched: list[str], home: str | None) -> ConfigError:
+    return ConfigError(
+        f"there is no {NAME} in this connection's schemas {searched}, and a worker on its engine "
+        f"looks in {home!r}; add that to the connection's search path or, if this schema has "
+        "workers of its own, create the tables in it by starting one, or with declare_tasks()"
+    )

@@ -6,11 +6,13 @@ from typing import Any, Literal
 from uuid import UUID
 
 from looper import options
+from looper.db.dialects.base.tasks import NewTask
 from looper.db.resolve import Database
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.tasks import arguments, store
 from looper.tasks import at as unix_at
+from looper.tasks.destination import Destination
 from looper.tasks.registry import task_of
 from looper.tasks.schema import lock_for
 
@@ -51,25 +53,30 @@ def offload(
         raise ConfigError(f"key must be text, an integer or a UUID, not {type(key).__name__}")
     if via not in (None, "at"):
         raise ConfigError(f"via must be 'at' or None, not {via!r}")
-    row = {
-        "name": task.name,
-        "arguments": arguments.pack(task, args, {} if kwargs is None else kwargs),
-        "key_lock": None if key is None else lock_for(task.name, str(key)),
-        **_when(at, delay),
-    }
+    row = NewTask(
+        name=task.name,
+        arguments=arguments.pack(task, args, {} if kwargs is None else kwargs),
+        key_lock=None if key is None else lock_for(task.name, str(key)),
+        at=_moment(at, delay),
+        delay=_seconds(delay),
+    )
     unix_at.refuse_while_importing()
-    bind = store.bind_to_join(db)
+    destination = Destination.joining(db)
     if via:
-        return unix_at.add(bind, task, row)
-    return store.transact(bind, lambda connection: store.add(connection, row))
+        return unix_at.add(destination, task, row)
+    return destination.run(lambda connection: store.add(connection, row))
 
 
-def _when(at: object, delay: object) -> dict[str, Any]:
-    if at is None and delay is None:
-        return {"delay": 0}
+def _seconds(delay: object) -> float:
+    if delay is None:
+        return 0
+    seconds = options.seconds("delay", delay, least=-MAX_DELAY)
+    return options.number("delay", seconds, least=-MAX_DELAY, most=MAX_DELAY)
+
+
+def _moment(at: object, delay: object) -> datetime | None:
     if at is None:
-        seconds = options.seconds("delay", delay, least=-MAX_DELAY)
-        return {"delay": options.number("delay", seconds, least=-MAX_DELAY, most=MAX_DELAY)}
+        return None
     if delay is not None:
         raise ConfigError("pass either at= or delay=, not both")
     if not isinstance(at, datetime) or at.utcoffset() is None:
@@ -79,4 +86,4 @@ def _when(at: object, delay: object) -> dict[str, Any]:
         )
     if not 1970 < at.year < 3000:
         raise ConfigError(f"at must be in the years 1971 to 2999, not {at.year}")
-    return {"at": at.astimezone(UTC)}
+    return at.astimezone(UTC)

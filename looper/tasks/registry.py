@@ -73,7 +73,7 @@ def task(
         backoff: The waits between attempts. By default they double from 5 s to 6 hours.
         timeout: In place of the worker's `timeout`.
     """
-    retries = Spec(schema.tasks, max_attempts=max_attempts, backoff=backoff)
+    retries = Spec(schema.tasks, timezone="UTC", max_attempts=max_attempts, backoff=backoff)
     seconds = None if timeout is None else options.seconds("timeout", timeout, least=0.001)
 
     def mark(function: F) -> F:

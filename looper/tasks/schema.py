@@ -1,5 +1,6 @@
 """`looper_tasks`. It is a stored format: later releases must open what this one writes."""
 
+import functools
 import hashlib
 from datetime import UTC, datetime
 from typing import Any
@@ -8,6 +9,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     ColumnElement,
+    Connection,
     DateTime,
     Index,
     Integer,
@@ -15,12 +17,12 @@ from sqlalchemy import (
     String,
     Table,
     Text,
-    literal,
-    literal_column,
     text,
 )
 from sqlalchemy.dialects import mysql
 
+from looper.db.dialects import dialect_for
+from looper.db.types import UserRow
 from looper.errors import ConfigError
 from looper.outbox import Outbox
 
@@ -71,12 +73,13 @@ def declare_tasks(metadata: MetaData) -> Table:
         mysql_engine="InnoDB",
         mariadb_engine="InnoDB",
     )
-    Outbox(table).ledger(metadata)
+    Outbox(table, timezone="UTC").ledger(metadata)
     return table
 
 
 tasks = declare_tasks(MetaData())
-ledger = Outbox(tasks).ledger(tasks.metadata)
+outbox: Outbox[UserRow] = Outbox(tasks, timezone="UTC")
+ledger = outbox.ledger(tasks.metadata)
 # What a worker loads. Decoding the three times would take longer than running a quick task.
 calls = Table(
     NAME,
@@ -86,6 +89,15 @@ calls = Table(
         for c in tasks.c["id", "name", "arguments"]
     ),
 )
+
+
+@functools.lru_cache(maxsize=256)
+def tables_in(schema: str | None) -> tuple[Table, ...]:
+    """The table and its ledger, in the schema that a `schema_translate_map` has chosen."""
+    if schema is None:
+        return tasks, ledger
+    metadata = MetaData()
+    return tuple(table.to_metadata(metadata, schema=schema) for table in (tasks, ledger))
 
 
 def check_name(what: str, name: object, prefix: str = "") -> None:
@@ -103,12 +115,9 @@ def lock_for(name: str, key: str) -> str:
     return hashlib.sha256(f"{name} {key}".encode(errors="surrogatepass")).hexdigest()
 
 
-def clock(dialect: str) -> ColumnElement[datetime]:
+def clock(connection: Connection) -> ColumnElement[datetime]:
     """The database's present, in the form of the table's times."""
-    if dialect == "sqlite":
-        return literal(datetime.now(UTC), _Time)
-    now = "statement_timestamp()" if dialect == "postgresql" else "UTC_TIMESTAMP(6)"
-    return literal_column(now, _Time)
+    return dialect_for(connection.engine).tasks.clock(_Time)
 
 
 def aware(stored: datetime) -> datetime:

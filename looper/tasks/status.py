@@ -6,11 +6,12 @@ from typing import Literal
 
 from sqlalchemy import Connection, Engine, select
 
+from looper.db.dialects import dialect_for
 from looper.db.resolve import Database
 from looper.errors import ConfigError
 from looper.ledger.schema import PARKED, unpack_error
-from looper.outbox.dialects.sqlite import SQLite
-from looper.tasks import creation, store
+from looper.tasks import creation
+from looper.tasks.destination import Destination
 from looper.tasks.schema import aware, clock, ledger, tasks
 
 State = Literal["scheduled", "due", "running", "retrying", "parked", "done"]
@@ -49,13 +50,13 @@ def task_status(db: Database, task_id: int) -> TaskStatus | None:
         raise ConfigError(f"task_id must be the integer that offload() returned, not {task_id!r}")
     if not 0 < task_id < 2**63:
         return None
-    bind = store.bind_for(db)
-    if isinstance(bind, Engine) and bind.name == "sqlite":
+    destination = Destination.of(db)
+    if isinstance(destination.bind, Engine):
         try:
-            SQLite(bind).before_connecting()
+            dialect_for(destination.bind).before_connecting()
         except ConfigError:
             return None  # there is no file yet, and connecting would make one
-    return store.transact(bind, lambda connection: look_up(connection, task_id))
+    return destination.run(lambda connection: look_up(connection, task_id))
 
 
 def look_up(connection: Connection, task_id: int) -> TaskStatus | None:
@@ -65,7 +66,7 @@ def look_up(connection: Connection, task_id: int) -> TaskStatus | None:
         select(
             *tasks.c["name", "scheduled_at", "delivered_at"],
             *ledger.c["token", "held_until", "attempts", "error"],
-            clock(connection.dialect.name).label("now"),
+            clock(connection).label("now"),
         )
         .outerjoin(ledger, ledger.c.key_1 == tasks.c.id)
         .where(tasks.c.id == task_id)

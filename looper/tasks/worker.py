@@ -10,14 +10,15 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError
 
 from looper import log, options
-from looper.control import control_of
+from looper.control import Details, control_of
+from looper.db.errors import Busy
 from looper.db.resolve import Database
+from looper.db.transaction import Deadline
+from looper.db.transactor import Transactor
 from looper.errors import ConfigError
 from looper.ledger.ledger import Ledger
 from looper.options import Duration
 from looper.outbox import Outbox
-from looper.outbox.link import Busy, Link
-from looper.outbox.outcomes import PerRow
 from looper.table.spec import Spec
 from looper.tasks import arguments, creation, discovery, store
 from looper.tasks.registry import Task, registered, task_of
@@ -30,14 +31,16 @@ _RECOUNT_SECONDS = 5
 _MAX_KEEP = 50 * 365 * 86400
 
 
-class _Tasks(Outbox[Any], PerRow):
+class _Tasks(Outbox[Any]):
     """The rows of some tasks. Those of others are never claimed, and so spend no attempt."""
 
+    retries_vary = True
+
     def __init__(self, known: dict[str, Task], lease: Duration) -> None:
-        super().__init__(calls, where=calls.c.name.in_(sorted(known)), lease=lease)
+        super().__init__(calls, where=calls.c.name.in_(sorted(known)), lease=lease, timezone="UTC")
         self._known = known
 
-    def for_row(self, row: Any) -> Spec[Any]:
+    def retries_for(self, row: Any) -> Spec[Any]:
         return self._known[row.name].retries
 
 
@@ -133,19 +136,22 @@ class TaskWorker(Worker):
             return default
         return lambda row: own.get(row.name) or (default(row) if default else None)
 
-    def _prepare(self, link: Link) -> None:
-        creation.prepare(link)
+    def _prepare(self, transactor: Transactor, deadline: Deadline) -> None:
+        creation.prepare(transactor, deadline)
         self._prune_at = self._recount_at = -math.inf
         self._own_names, self._unknown = frozenset(self._known()), {}
         if not self._own_names:
             log.warning("tasks.none", fix="import the modules that define your @task functions")
 
-    def _describe(self, details: dict[str, Any]) -> dict[str, Any]:
+    def _describe(self, details: Details) -> Details:
         return details | {"unknown_tasks": dict(self._unknown)}
 
     def _chores(self, ledger: Ledger) -> None:
         self._report_unknown(ledger)
         self._prune(ledger)
+
+    def _at_once(self) -> Deadline:
+        return Deadline(lock_wait=0, cancelled=lambda: not self.running)
 
     def _report_unknown(self, ledger: Ledger) -> None:
         """Count the due tasks that this worker can't run, and log each name as it appears."""
@@ -154,7 +160,7 @@ class TaskWorker(Worker):
         self._recount_at = started + _RECOUNT_SECONDS
         try:
             unknown = ledger.run(
-                lambda tx: store.count_unknown(tx.connection, self._own_names), wait=0
+                lambda tx: store.count_unknown(tx.connection, self._own_names), self._at_once()
             )
         except (Busy, DBAPIError):
             return  # the claim that follows reports an outage
@@ -179,7 +185,7 @@ class TaskWorker(Worker):
         keep = self._kept()
         self._prune_at = time.monotonic() + min(max(keep.total_seconds(), 1), _PRUNE_SECONDS)
         try:
-            more = ledger.run(lambda tx: store.prune(tx.connection, keep), wait=0)
+            more = ledger.run(lambda tx: store.prune(tx.connection, keep), self._at_once())
         except Busy:
             self._prune_at = time.monotonic() + 1
         except DBAPIError as error:  # no reason to stop running tasks

@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from looper.db.dialects.base.catalog import Catalog
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import LedgerOps
+from looper.db.dialects.base.tasks import TaskOps
 from looper.db.errors import ErrorKind
 from looper.db.times import EpochTimes, TimeColumn
 from looper.db.transaction import driver_of, escape, raise_wrapped
@@ -46,6 +47,7 @@ class Dialect(abc.ABC):
     usual_driver: ClassVar[str]
     keys: ClassVar[type[Keys]]
     ops: ClassVar[type[LedgerOps]]
+    tasks: ClassVar[TaskOps]
     catalog_class: ClassVar[type[Catalog]]
     typed_times: ClassVar[type[TimeColumn]]
     watcher: ClassVar[type[Watcher] | None] = None

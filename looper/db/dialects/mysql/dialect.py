@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 from looper.db.dialects.base.dialect import Dialect
 from looper.db.dialects.mysql.catalog import MySQLCatalog, error_code
 from looper.db.dialects.mysql.ops import MariaDBOps, MySQLKeys, MySQLOps
+from looper.db.dialects.mysql.tasks import MariaDBTasks, MySQLTasks
 from looper.db.dialects.mysql.times import MySQLTimes, MySQLTimestamps
 from looper.db.errors import ErrorKind
 from looper.db.times import TimeColumn
@@ -30,6 +31,7 @@ class MySQL(Dialect):
     usual_driver = "mysql+pymysql"
     keys = MySQLKeys
     ops: ClassVar[type[MySQLOps]] = MySQLOps
+    tasks = MySQLTasks()
     catalog_class = MySQLCatalog
     typed_times = MySQLTimes
     # UNIX_TIMESTAMP(NOW()) passes through the connection's zone, and is wrong for an hour a year.
@@ -89,6 +91,7 @@ class MySQL(Dialect):
 
 class MariaDB(MySQL):
     ops = MariaDBOps
+    tasks = MariaDBTasks()
 
     def _own_settings(self, idle_seconds: int) -> str:
         self.require("MariaDB", (10, 6))

@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.postgresql.catalog import PostgreSQLCatalog
 from looper.db.dialects.postgresql.ops import PostgreSQLKeys, PostgreSQLOps
+from looper.db.dialects.postgresql.tasks import PostgreSQLTasks
 from looper.db.dialects.postgresql.times import PostgreSQLTimes
 from looper.db.errors import ErrorKind
 from looper.db.transaction import cursor_of, driver_of, unescape
@@ -83,6 +84,7 @@ class PostgreSQL(Dialect):
     usual_driver = "postgresql+psycopg"
     keys = PostgreSQLKeys
     ops = PostgreSQLOps
+    tasks = PostgreSQLTasks()
     catalog_class = PostgreSQLCatalog
     typed_times = PostgreSQLTimes
     watcher = Listener

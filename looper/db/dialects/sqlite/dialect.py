@@ -16,6 +16,7 @@ from looper.db import checksums
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.sqlite.catalog import SQLiteCatalog
 from looper.db.dialects.sqlite.ops import SQLiteKeys, SQLiteOps
+from looper.db.dialects.sqlite.tasks import SQLiteTasks
 from looper.db.dialects.sqlite.times import SQLiteTimes, in_numbered_zone
 from looper.db.errors import ErrorKind
 from looper.db.times import TimeColumn
@@ -62,6 +63,7 @@ class SQLite(Dialect):
     usual_driver = "sqlite"
     keys = SQLiteKeys
     ops = SQLiteOps
+    tasks = SQLiteTasks()
     catalog_class = SQLiteCatalog
     watcher = VersionPoller
     clock = ":clock"  # the database's clock is this machine's

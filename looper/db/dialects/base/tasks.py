@@ -1,0 +1,120 @@
+"""The steps on `looper_tasks` that differ between the databases.
+
+They mostly run on a connection of the application's, inside its transaction.
+"""
+
+import abc
+import contextlib
+from datetime import datetime
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Engine, text
+from sqlalchemy.types import TypeEngine
+
+from looper.db.transaction import Transaction, cursor_of
+from looper.db.types import Params
+
+
+class NewTask(NamedTuple):
+    """A row to insert. It is due `at` a time in UTC, or else after `delay` seconds."""
+
+    name: str
+    arguments: str
+    key_lock: str | None
+    at: datetime | None = None
+    delay: float = 0
+
+
+class Inserted(NamedTuple):
+    """The id of the new row, or of its twin: the row that has its `key_lock` already.
+
+    Attributes:
+        id: None if the twin has gone since.
+        new: It is certainly not a twin's.
+    """
+
+    id: int | None
+    new: bool
+
+
+class TaskOps(abc.ABC):
+    """`table` is always a name that is ready for SQL."""
+
+    @abc.abstractmethod
+    def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
+        """The database's present, in the form of the table's times."""
+
+    @abc.abstractmethod
+    def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
+        """Insert a task, or lock its twin, which then can't start before the caller commits.
+
+        A delay runs on the database's clock, as claims do. A task that is due at once is due on
+        this machine's clock too, which `looper.testing.drain` goes by.
+        """
+
+    def is_finished(self, tx: Transaction, table: str, task_id: int) -> bool:
+        """Whether the task that `insert_task` gave is done, whatever the caller's snapshot says."""
+        query = f"SELECT 1 FROM {table} WHERE id = :id AND delivered_at IS NOT NULL"
+        return bool(tx.rows(query, {"id": task_id}))
+
+    def is_held_until(self, tx: Transaction, ledger: str, task_id: int, until: float) -> bool:
+        query = f"SELECT 1 FROM {ledger} WHERE key_1 = :id AND held_until >= :until"
+        return bool(tx.rows(query, {"id": task_id, "until": until}))
+
+    def free_key(self, tx: Transaction, table: str, task_id: int) -> None:
+        tx.count(f"UPDATE {table} SET key_lock = NULL WHERE id = :id", {"id": task_id})
+
+    def committing(self, connection: Connection) -> contextlib.AbstractContextManager[object]:
+        """The quickest way to have statements committed, each of which can stand alone."""
+        return connection.begin()
+
+    def survives_errors(self, connection: Connection) -> bool:
+        """Whether the connection can go on after a statement has failed."""
+        return True
+
+    def searched_schemas(self, tx: Transaction) -> list[str]:
+        """Where a table's name alone is looked up. A new table goes to the first."""
+        return ["main"]
+
+    def create_database(self, engine: Engine) -> None:  # noqa: B027
+        """Create the database, where it is only a file."""
+
+    def changing_tables(self, connection: Connection) -> contextlib.AbstractContextManager[None]:
+        """Entered around checking and creating tables on the application's own connection."""
+        return contextlib.nullcontext()
+
+
+def insert_sql(table: str, now: str, due: str, *, keyed: bool) -> str:
+    columns = "name, arguments, created_at, scheduled_at"
+    values = f":name, :arguments, {now}, {due}"
+    if keyed:
+        return f"INSERT INTO {table} ({columns}, key_lock) VALUES ({values}, :key_lock)"
+    return f"INSERT INTO {table} ({columns}) VALUES ({values})"
+
+
+def insert_params(task: NewTask, now: str, at: str | None) -> Params:
+    return {
+        "name": task.name,
+        "arguments": task.arguments,
+        "key_lock": task.key_lock,
+        "delay": task.delay,
+        "now": now,
+        "at": at,
+    }
+
+
+class Written(NamedTuple):
+    rows: int
+    last_id: int
+
+
+def run_insert(tx: Transaction, sql: str, params: Params) -> Written:
+    if tx.listened_to:
+        result = tx.connection.execute(text(sql), params)
+        return Written(result.rowcount, result.lastrowid)
+    return Written(tx.count(sql, params), cursor_of(tx.connection).lastrowid)
+
+
+def without_zone(moment: datetime) -> str:
+    """A time in UTC, as a column without a zone takes it."""
+    return moment.isoformat(" ", "microseconds").removesuffix("+00:00")
