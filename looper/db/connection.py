@@ -172,7 +172,8 @@ class PooledConnection:
         watchdog.forget(self)
         self._socket.close()
         with contextlib.suppress(Exception):
-            self._checked_out.invalidate()
+            if self._checked_out.is_valid:
+                self._checked_out.invalidate()
 
     def patrol(self) -> None:
         self._socket.patrol()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy.exc import DBAPIError
 
-from looper.db.dialects.base.ops import Oversize, Room
+from looper.db.dialects.base.ops import OVERSIZE, Oversize, Room
 from looper.db.errors import Busy, HungUp, reason
 from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.errors import GiveUp
@@ -131,6 +131,7 @@ def _claim_bare(
     bare = ledger.sql if demand.suspect else Sql(ledger.target, ledger.clock.sql, bare=True)
     draft = _transact(search, replace(demand, rows=1), abandon, bare)
     if bare.bare:
+        draft.size = OVERSIZE
         search.rewind()  # what was read ahead has not been measured
     if not draft.keys or (draft.doomed and bare.bare):
         draft.rows = [UnreadableRow("it was not loaded") for _ in draft.keys]

@@ -77,7 +77,6 @@ class Ledger:
             target = run(functools.partial(self._as_it_stands, target), deadline)
         sql = Sql(target, self.clock.sql)
         if not self._read_only:
-            run(target.table.refuse_null_keys, deadline)
             run(target.rows.prepare, deadline)
             self._put_in_place(sql, deadline, held)
             with contextlib.suppress(Busy):  # not worth waiting for a write lock

@@ -29,8 +29,8 @@ class Retries:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        # Within half the lease, so that every expiry is seen coming.
-        self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2)
+        # Seldom, as most waits are known of. But within half the lease, to see each expiry coming.
+        self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2, rest=500)
         self._due: deque[Candidate] = deque()
         self._unread = False  # the next wait to end is yet to be looked up
         self._troubled_at = float("-inf")

@@ -38,6 +38,7 @@ class Target:
     @classmethod
     def look_at(cls, spec: Spec[UserRow], tx: Transaction) -> "Target":
         table = ReflectedTable(spec, tx)
+        table.refuse_null_keys(tx)
         zone, schedule = spec.zone, None
         if (column := table.scheduled) is not None:
             zone = zones.zone_of(table, tx, column)

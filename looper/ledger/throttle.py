@@ -7,10 +7,10 @@ _STREAK_CLAIMS, _STREAK_GAP = 32, 0.02
 
 
 class Throttle:
-    """Lets a chore run whenever asked while it is cheap, and a fiftieth of the time if not."""
+    """Lets a chore run whenever asked while it is cheap, and else rest for `rest` times its cost."""
 
-    def __init__(self, *, cheap: float, longest: float, samples: int) -> None:
-        self._cheap, self._longest = cheap, longest
+    def __init__(self, *, cheap: float, longest: float, samples: int, rest: int = 50) -> None:
+        self._cheap, self._longest, self._rest = cheap, longest, rest
         # The least of a few, so that one hiccup doesn't count.
         self._costs: deque[float] = deque([0.0], maxlen=samples)
         self._began = self._ended = -math.inf
@@ -24,7 +24,7 @@ class Throttle:
     def next_run(self, floor: float = 0) -> float:
         """When the chore may run again, if its runs are to be `floor` seconds apart at least."""
         excess = max(0.0, min(self._costs.copy()) - self._cheap)
-        gap = min(max(50 * excess, floor), self._longest)
+        gap = min(max(self._rest * excess, floor), self._longest)
         if self._written_at < self._began:
             gap = 1000 * excess  # with no write since, it would find nothing new
         return min(max(self._wanted_at, self._ended + 4 * excess), self._ended + gap)

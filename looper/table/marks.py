@@ -66,8 +66,6 @@ class TimeMark(Mark):
     def __init__(self, table: ReflectedTable, tx: Transaction, zone: tzinfo | None) -> None:
         super().__init__(table)
         self._sample = table.sampler(tx, self.column)
-        if type(self.column.type).__name__ in _TOO_SMALL_FOR_A_TIME:
-            raise self._is_a_flag(f"is {type(self.column.type).__name__}, which can't hold a time")
         self._times = times = table.dialect.time_column(self.sql, self.column, zone)
         self._refuse_other_values(times)
         self.pending_tests = self._pending_tests(times)
@@ -84,6 +82,8 @@ class TimeMark(Mark):
         return {"mark": self._times.mark(now, example)}
 
     def _pending_tests(self, times: TimeColumn) -> list[str]:
+        if self.column.primary_key:
+            raise self._is_a_flag("is NOT NULL and part of the key, so no row would ever be due")
         tests = ["IS NULL"] if self.column.nullable else []
         default = str(getattr(self.column.server_default, "arg", "")).strip("'(")
         expected = not tests or default.startswith("0") or self.table.dialect.zero_marks_are_common
@@ -100,6 +100,8 @@ class TimeMark(Mark):
                 f"holds {blank!r}, which is neither NULL nor a time; "
                 "set it to NULL in the rows that wait"
             )
+        if (kind := type(self.column.type).__name__) in _TOO_SMALL_FOR_A_TIME:
+            raise self._is_a_flag(f"is {kind}, which can't hold a time")
         if isinstance(times, EpochTimes):
             small = self._sample(f"v BETWEEN 1 AND {instants.SMALL}")
             if isinstance(small, int):

@@ -92,7 +92,7 @@ def test_a_bad_url(url, words):
 
 def test_a_missing_driver(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymysql", None)
-    refused("mysql://me@127.0.0.1:1/app", "mailings", "pip install 'pymysql'")
+    refused("mysql://me@127.0.0.1:1/app", "mailings", "pip install 'pymysql\\[rsa]'")
 
 
 def test_an_async_engine_is_refused_with_the_line_to_write():
@@ -143,6 +143,7 @@ def test_a_flag_passed_as_a_time_or_a_value_that_an_enum_lacks(empty):
     sent = Column("sent", Integer, server_default="0")
     table = Table("t", MetaData(), Column("id", Integer, primary_key=True), state, sent)
     table.create(empty.engine)
+    empty.execute(table.insert().values(id=1, sent=1))
     refused(empty.engine, Outbox("t", scheduled_at=None, delivered_at="sent"), "Flag")
     flag = Flag("state", pending="new", done="done")
     refused(empty.engine, Outbox(table, scheduled_at=None, delivered=flag), "NEW, DONE")

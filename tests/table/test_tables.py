@@ -33,22 +33,23 @@ from sqlalchemy import (
 from sqlalchemy.dialects import mysql
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from looper import Backoff, ConfigError, Flag, GiveUp, Outbox, Worker, next_for_delivery
+from looper import Backoff, ConfigError, Flag, GiveUp, Outbox, Status, Worker, next_for_delivery
 from looper.ledger import ledger
 from tests import servers
-from tests.support import LEDGER, Base, Time, deliver_all, eventually, keys, mailings, utc
+from tests.support import LEDGER, Base, Time, UtcNow, deliver_all, eventually, keys, mailings, utc
 
 
 def make(db, name, *columns, rows=(), at="scheduled_at", mark="delivered_at", **options):
     """A table with two time columns, whose rows are due in the order given."""
-    table = Table(name, MetaData(), *columns, Column(at, Time), Column(mark, Time), **options)
+    times = Column(at, Time, server_default=UtcNow()), Column(mark, Time)
+    table = Table(name, MetaData(), *columns, *times, **options)
     table.create(db.engine)
     if rows:
         db.execute(table.insert(), [{at: utc(n - 1000)} | row for n, row in enumerate(rows)])
     return table
 
 
-def exercise(db, table, expected, **options):
+def exercise(db, table, expected, filtered=0, **options):
     """Take the rows through a failure, a parking, a retry and a batch, in order."""
     outbox = Outbox(table, max_attempts=2, backoff=Backoff(first=0), **options)
     for _ in range(2):
@@ -59,7 +60,7 @@ def exercise(db, table, expected, **options):
     assert {failure.key for failure in outbox.failed(db.engine)} == set(expected)
     assert outbox.retry(db.engine, *expected) == len(expected)
     assert deliver_all(db, outbox, limit=1) == expected
-    assert sum(vars(outbox.status(db.engine)).values()) == 0
+    assert outbox.status(db.engine) == Status(0, 0, 0, 0, 0, 0, filtered=filtered)
 
 
 UUIDS = [uuid.UUID(int=n << 100) for n in (3, 1, 2)]
@@ -163,7 +164,7 @@ def test_tables_as_frameworks_make_them(empty, maker):
     for n, at in enumerate(times, 1):
         empty.execute(f"INSERT INTO reminders VALUES ('{n}', {at}, NULL, {times[0]})")
     seen = []
-    outbox = Outbox("reminders", scheduled_at="send_at", delivered_at="sent_at")
+    outbox = Outbox("reminders", scheduled_at="send_at", delivered_at="sent_at", timezone="UTC")
     Worker(empty.engine, outbox, deliver=lambda row: seen.append(int(row.id))).drain()
     assert seen == [2, 1]
     ((due, mark),) = empty.execute("SELECT send_at, sent_at FROM reminders WHERE id = '1'")
@@ -188,10 +189,10 @@ def test_a_partitioned_table_whose_row_moves_to_another_partition_in_flight(empt
     ):
         empty.execute(statement)
     empty.execute("INSERT INTO t (scheduled_at) VALUES ('2022-01-01'), ('2020-01-01')")
-    with next_for_delivery(empty.engine, "t")[0] as row:
+    with next_for_delivery(empty.engine, Outbox("t", timezone="UTC"))[0] as row:
         assert row.id == 2
         empty.execute("UPDATE t SET scheduled_at = '2023-01-01' WHERE id = 2")
-    exercise(empty, "t", [1])
+    exercise(empty, "t", [1], timezone="UTC")
 
 
 def test_the_applications_trigger_fires_once_and_only_for_the_mark(db):
@@ -322,7 +323,13 @@ def test_an_orm_subclass_with_renamed_attributes_and_a_filter_on_a_relationship(
         "INSERT INTO notes (id, kind, user_id) VALUES (1, 'note', 1), (2, 'sms', 2), (3, 'sms', 1)"
     )
     exercise(
-        empty, Sms, [3], scheduled_at=None, delivered_at="sent", where=Sms.user.has(User.active)
+        empty,
+        Sms,
+        [3],
+        filtered=2,
+        scheduled_at=None,
+        delivered_at="sent",
+        where=Sms.user.has(User.active),
     )
 
 
@@ -496,7 +503,7 @@ def test_a_time_column_whose_type_is_a_domain(empty, base):
     empty.execute(f"CREATE DOMAIN moment AS {base}")
     empty.execute("CREATE TABLE t (id int PRIMARY KEY, scheduled_at moment, delivered_at moment)")
     empty.execute(f"INSERT INTO t VALUES (1, '{utc(-60)}Z'), (2, '{utc(60)}Z')")
-    assert deliver_all(empty, "t") == [1]
+    assert deliver_all(empty, Outbox("t", timezone="UTC")) == [1]
 
 
 @pytest.mark.only("postgresql")
@@ -531,4 +538,4 @@ def test_joined_inheritance(empty, mark_on):
     Model.metadata.create_all(empty.engine)
     empty.execute("INSERT INTO parents (id) VALUES (1), (2), (3)")
     empty.execute("INSERT INTO children (id) VALUES (2), (3)")
-    exercise(empty, Child, [2, 3], scheduled_at=None)
+    exercise(empty, Child, [2, 3], filtered=int(mark_on == "parent"), scheduled_at=None)

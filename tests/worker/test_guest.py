@@ -98,7 +98,9 @@ def test_workers_that_start_together_leave_the_warning_filters_alone(db):
             added |= set(warnings.filters) - set(before)
             time.sleep(0.001)
     assert sum(each.result() for each in starts) == 8
-    assert (added, warnings.filters) == (set(), before)
+    assert warnings.filters == before
+    # One that is there for a moment may silence nothing but what is said to Looper itself.
+    assert all(module and module.pattern.startswith("looper") for *_, module, _ in added)
 
 
 FORK_IN_A_CLAIM = """

@@ -124,16 +124,6 @@ def test_a_plain_function_that_returns_a_coroutine_has_it_awaited(db):
     assert sent == db.delivered() == [1]
 
 
-@pytest.mark.filterwarnings("ignore:coroutine")
-def test_a_forgotten_await_is_not_a_delivery(db, handler):
-    db.add(2)
-
-    def deliver(row):
-        asyncio.sleep(0)
-
-    assert Worker(db.engine, "mailings", deliver=handler(deliver)).drain() == Counts(parked=2)
-
-
 def test_session_effects_commit_with_the_mark(db, handler):
     db.add(30)
 

@@ -13,7 +13,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import DriverRow, Key, Params, Value
 
 # A row of more bytes than this is claimed by itself, and loaded only after the claim's commit.
-OVERSIZE = 16_000_000
+OVERSIZE = 4_000_000
 NEW_ENTRY = "seen, digest, replaced, token, holder, held_until, attempts, flagged, deaths"
 
 
