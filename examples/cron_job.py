@@ -5,7 +5,9 @@ DATABASE_URL=sqlite:///app.db python examples/cron_job.py
 
 import os
 
-from looper import next_for_delivery
+from looper import Outbox, next_for_delivery
+
+MAILINGS = Outbox("mailings", timezone="UTC")  # the zone in which your application stores times
 
 
 def send(mailing):
@@ -14,7 +16,7 @@ def send(mailing):
     print(f"sent mailing {mailing.id}")
 
 
-while claims := next_for_delivery(os.environ["DATABASE_URL"], "mailings", limit=20):
+while claims := next_for_delivery(os.environ["DATABASE_URL"], MAILINGS, limit=20):
     for claim in claims:
         try:
             with claim as mailing:

@@ -20,6 +20,7 @@ class Mailing(Base):
     __tablename__ = "mailings"
     __table_args__ = (
         Index("due", "scheduled_at", "id", sqlite_where=text("delivered_at IS NULL")),
+        {"sqlite_autoincrement": True},
     )
 
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -37,7 +38,7 @@ SCHEDULE = {
 
 
 class Mailer(Worker):
-    table = Outbox(Mailing, backoff=Backoff(first=1))
+    table = Outbox(Mailing, timezone="UTC", backoff=Backoff(first=1))
     sent = 0
 
     def deliver(self, mailing):

@@ -7,12 +7,12 @@ import os
 import smtplib
 from email.message import EmailMessage
 
-from looper import GiveUp, Worker
+from looper import GiveUp, Outbox, Worker
 
 
 class Mailer(Worker):
     db = os.environ["DATABASE_URL"]
-    table = "mailings"
+    table = Outbox("mailings", timezone="UTC")  # the zone in which your application stores times
     concurrency = 5
 
     def deliver(self, mailing):

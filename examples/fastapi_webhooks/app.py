@@ -11,7 +11,7 @@ from fastapi import Body, FastAPI, Request
 from sqlalchemy import JSON, DateTime, Index, create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
-from looper import Postpone, Worker
+from looper import Outbox, Postpone, Worker
 
 engine = create_engine(os.environ.get("DATABASE_URL", "sqlite:///webhooks.db"))
 SUBSCRIBER = os.environ.get("SUBSCRIBER_URL", "http://127.0.0.1:9000/hook")
@@ -23,7 +23,10 @@ class Base(DeclarativeBase):
 
 class Webhook(Base):
     __tablename__ = "webhooks"
-    __table_args__ = (Index("webhooks_due", "delivered_at", "scheduled_at", "id"),)
+    __table_args__ = (
+        Index("webhooks_due", "delivered_at", "scheduled_at", "id"),
+        {"sqlite_autoincrement": True},
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     payload: Mapped[dict[str, Any]] = mapped_column(JSON)
@@ -33,7 +36,7 @@ class Webhook(Base):
 
 class Webhooks(Worker):
     db = engine
-    table = Webhook
+    table = Outbox(Webhook, timezone="UTC")  # SQLite and MySQL store the time without its zone
     concurrency = 20
     timeout = 30
 

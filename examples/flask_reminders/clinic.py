@@ -22,7 +22,10 @@ class Appointment(db.Model):
 
 
 class Reminder(db.Model):
-    __table_args__ = (Index("reminder_due", "sent_at", "send_at", "id"),)
+    __table_args__ = (
+        Index("reminder_due", "sent_at", "send_at", "id"),
+        {"sqlite_autoincrement": True},
+    )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     appointment_id: Mapped[int] = mapped_column(ForeignKey("appointment.id"))
@@ -31,7 +34,7 @@ class Reminder(db.Model):
     sent_at: Mapped[datetime | None]
 
 
-due_reminders = Outbox(Reminder, scheduled_at="send_at", delivered_at="sent_at")
+due_reminders = Outbox(Reminder, scheduled_at="send_at", delivered_at="sent_at", timezone="UTC")
 due_reminders.ledger(db.metadata)  # so that Alembic creates the ledger, and never drops it
 
 

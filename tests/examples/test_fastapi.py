@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from tests.examples.support import never_reuses_keys
 from tests.servers import free_port
 from tests.support import eventually
 
@@ -110,6 +111,7 @@ def test_two_processes_deliver_each_webhook_once_and_stop_cleanly(serve, empty, 
     counts = Counter(payload["name"] for payload, *_ in subscriber.calls)
     assert counts == Counter([*names, "limited"])
     assert empty.column("SELECT id FROM webhooks WHERE delivered_at IS NULL") == []
+    assert empty.kind != "sqlite" or never_reuses_keys(empty.name, "webhooks")
 
 
 @pytest.mark.only("postgresql")

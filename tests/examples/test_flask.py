@@ -6,6 +6,7 @@ from email import message_from_bytes
 import pytest
 from aiosmtpd.controller import Controller
 
+from tests.examples.support import never_reuses_keys
 from tests.servers import free_port
 from tests.support import eventually
 
@@ -57,4 +58,5 @@ def test_a_due_reminder_is_mailed_and_alembic_owns_the_ledger(empty, copy, spawn
     worker.ends()
     assert [message["To"] for message in mailbox] == ["soon@example.com"]
     assert mailbox[0].get_payload().startswith("We expect you on ")
+    assert empty.kind != "sqlite" or never_reuses_keys(empty.name, "reminder")
     assert "No new upgrade" in spawn([sys.executable, "-m", "alembic", "check"], env=env).ends()

@@ -43,6 +43,7 @@ def upgrade():
             ["appointment.id"],
         ),
         sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
     )
     op.create_index("reminder_due", "reminder", ["sent_at", "send_at", "id"], unique=False)
 

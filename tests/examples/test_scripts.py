@@ -1,4 +1,4 @@
-"""The examples, and the code in the docs, run as a user would run them."""
+"""The one-file examples run as a user would run them."""
 
 import os
 import pty
@@ -9,26 +9,14 @@ import sys
 
 import pytest
 from aiosmtpd.controller import Controller
-from sqlalchemy.orm import DeclarativeBase
 
 from looper import Outbox
 from tests.servers import free_port
-from tests.support import LEDGER, ROOT, Database, eventually, mailings
+from tests.support import ROOT, eventually
 
 
 def example(name):
     return [sys.executable, ROOT / "examples" / name]
-
-
-def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-
-
-def test_mailer(spawn):
-    output = spawn(example("mailer.py")).ends()
-    sent = re.findall(r"sent to (\w+)@example.com on attempt (\d)", output)
-    assert sorted(sent) == [("flaky", "2"), ("last", "1"), ("now", "1"), ("soon", "1")]
-    assert "due=0, scheduled=0, running=0, retrying=0" in output and "[warning]" not in output
 
 
 def test_inbox_stops_itself_on_a_fatal_error(spawn, tmp_path):
@@ -117,49 +105,3 @@ def test_sms_flags(empty, spawn):
     sent = re.findall(r"sent (\d+) on (\S+)", process.ends())
     assert len(sent) == 40 and len({thread for _, thread in sent}) == 20
     assert "[warning]" not in process.output
-
-
-def run_until_delivered(db, spawn, code):
-    process = spawn(code)
-    eventually(lambda: not db.pending() or process.poll())
-    process.terminate()
-    assert "Traceback" not in process.output and not db.pending()
-
-
-@pytest.mark.only("sqlite")
-def test_the_readmes_code(db, spawn):
-    for code in blocks("README.md"):
-        db.add()
-        run_until_delivered(db, spawn, code)
-
-
-def test_the_quickstart(spawn, tmp_path):
-    set_up, worker, job, loop = blocks("docs/quickstart.md")
-    db = Database("sqlite", f"sqlite:///{tmp_path / 'app.db'}")
-    for code in (worker, job):
-        spawn(set_up).ends()
-        assert db.pending()
-        run_until_delivered(db, spawn, code)
-    process = spawn(loop)
-    process.says("checking")
-    process.terminate()
-    process.ends()
-    db.engine.dispose()
-
-
-def test_the_testing_page(spawn, tmp_path):
-    (tmp_path / "test_page.py").write_text("\n".join(blocks("docs/testing.md")))
-    assert "2 passed" in spawn([sys.executable, "-m", "pytest", "test_page.py"]).ends()
-
-
-def test_the_outboxes_on_the_table_page():
-    class Base(DeclarativeBase):
-        pass
-
-    class Mailing(Base):
-        __table__ = mailings.to_metadata(Base.metadata)
-
-    names = {"Mailing": Mailing, "Base": Base}
-    for code in blocks("docs/your-table.md"):
-        exec(code, names)
-    assert LEDGER in Base.metadata.tables

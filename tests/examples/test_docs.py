@@ -1,0 +1,77 @@
+"""The README's command, the code in the docs and the scaffold run as a user would run them."""
+
+import re
+import shlex
+import sys
+
+import pytest
+from sqlalchemy.orm import DeclarativeBase
+
+from tests.examples.support import never_reuses_keys
+from tests.support import LEDGER, ROOT, Database, eventually, mailings
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "America/New_York"])
+def test_the_readmes_first_command(spawn, zone):
+    command = blocks("README.md", "sh")[0].splitlines()[0]
+    # The steps before the last install Looper, which the interpreter of these tests has already.
+    *install, run = command.split(" && ")
+    assert install == ["python3 -m venv .venv", ".venv/bin/pip install -q ."]
+    python, *arguments = shlex.split(run)
+    assert python == ".venv/bin/python"
+
+    output = spawn([sys.executable, *arguments], cwd=ROOT, env={"TZ": zone}).ends()
+    sent = re.findall(r"sent to (\w+)@example.com on attempt (\d)", output)
+    assert sorted(sent) == [("flaky", "2"), ("last", "1"), ("now", "1"), ("soon", "1")]
+    assert "due=0, scheduled=0, running=0, retrying=0" in output and "[warning]" not in output
+
+
+def test_the_quickstart_and_the_readmes_code(spawn, tmp_path):
+    set_up, worker, job, loop = blocks("docs/quickstart.md")
+    db = Database("sqlite", f"sqlite:///{tmp_path / 'app.db'}")
+    for code in (worker, job, *blocks("README.md")):
+        spawn(set_up).ends()
+        assert db.pending()
+        run_until_delivered(db, spawn(code))
+    assert never_reuses_keys(tmp_path / "app.db", "mailings")
+    process = spawn(loop)
+    process.says("checking")
+    process.terminate()
+    process.ends()
+    db.engine.dispose()
+
+
+def run_until_delivered(db, process):
+    eventually(lambda: not db.pending() or process.poll() is not None)
+    process.terminate()
+    process.wait(20)  # or it could deliver the next program's row
+    assert "Traceback" not in process.output and not db.pending()
+
+
+def test_the_scaffold_delivers_its_row(spawn, tmp_path):
+    spawn([sys.executable, "-m", "looper", "new", "mailer"]).ends()
+    output = spawn([sys.executable, "-m", "looper", "drain", "mailer:Mailer"]).ends()
+    assert "delivering 1: Hello" in output
+    assert never_reuses_keys(tmp_path / "mailer.db", "messages")
+
+
+def test_the_testing_page(spawn, tmp_path):
+    (tmp_path / "test_page.py").write_text("\n".join(blocks("docs/testing.md")))
+    assert "2 passed" in spawn([sys.executable, "-m", "pytest", "test_page.py"]).ends()
+
+
+def test_the_outboxes_on_the_table_page():
+    class Base(DeclarativeBase):
+        pass
+
+    class Mailing(Base):
+        __table__ = mailings.to_metadata(Base.metadata)
+
+    names = {"Mailing": Mailing, "Base": Base}
+    for code in blocks("docs/your-table.md"):
+        exec(code, names)
+    assert LEDGER in Base.metadata.tables
