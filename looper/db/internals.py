@@ -3,7 +3,8 @@
 Each has a canary in `tests/db/test_internals.py`.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,17 @@ def listens_to_begin(engine: Engine) -> bool:
 
 def listens_to_statements(bind: Engine | Connection) -> bool:
     return bool(bind.dispatch.before_cursor_execute or bind.dialect.dispatch.do_execute)
+
+
+@contextlib.contextmanager
+def as_if_flushing(session: "Session") -> Iterator[None]:
+    """Set the flag by which SQLAlchemy's recipe for `get_bind` picks the primary."""
+    before = getattr(session, "_flushing", False)
+    session._flushing = True
+    try:
+        yield
+    finally:
+        session._flushing = before
 
 
 def listeners_of(session: "Session", event: str) -> list[Callable[..., object]]:

@@ -11,6 +11,7 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, make_url
 from sqlalchemy.exc import ArgumentError, UnboundExecutionError
 
 from looper import forks
+from looper.db import internals
 from looper.db.dialects import dialect_class, usual_driver
 from looper.db.types import UserRow
 from looper.errors import ConfigError
@@ -85,13 +86,20 @@ def resolve(db: object, spec: Routed | None = None) -> Engine | Connection:
         mapper = spec.mapper if spec else None
         table = spec.table if spec and isinstance(spec.table, Table) else None
         try:
-            return resolve(db.get_bind(mapper=mapper, clause=table))
+            return resolve(_bind_for_writing(db, mapper, table))
         except UnboundExecutionError:
             raise ConfigError("db is a Session with no engine; pass the Engine instead") from None
     raise ConfigError(
         "db must be a URL, Engine, Session, sessionmaker, or a function that returns one, "
         f"not {type(db).__name__}"
     )
+
+
+def _bind_for_writing(db: UserRow, mapper: "Mapper[UserRow] | None", table: Table | None) -> object:
+    """A Session that sends reads to a replica tells writes by the statement, or by its flushing."""
+    session = db() if callable(db) else db  # a scoped_session
+    with internals.as_if_flushing(session):
+        return session.get_bind(mapper=mapper, clause=None if table is None else table.update())
 
 
 def _is_async(db: object) -> ConfigError:

@@ -108,6 +108,8 @@ def _integer_range(sql: str) -> range:
 def _value_for_old_rows(column: UserColumn) -> str | None:
     if column.nullable or column.server_default is not None:
         return None
+    if isinstance(column.type, DateTime):
+        return "'2000-01-01 00:00:00'"
     return "''" if isinstance(column.type, String) else "0"
 
 
