@@ -208,16 +208,14 @@ def test_the_largest_arguments_fit_every_database(empty):
 
 
 @pytest.mark.only("postgresql")
-def test_the_tables_go_to_the_callers_schema(empty):
-    empty.execute("CREATE SCHEMA a; CREATE SCHEMA b")
-    with empty.engine.begin() as connection:
-        connection.execute(text("SET LOCAL search_path = a"))
-        offload(connection, note)
+def test_the_tables_go_to_the_engines_schema(empty):
+    empty.execute("CREATE SCHEMA b")
     translated = empty.engine.execution_options(schema_translate_map={None: "b"})
     number = offload(translated, note, args=("b",), key=1)
+    assert offload(translated, note, key=1) == number
     assert TaskWorker(translated).drain().delivered == 1
     assert task_status(translated, number).state == "done"
-    assert empty.column("SELECT id FROM a.looper_tasks") == [1] and stored(empty) == []
+    assert empty.column("SELECT id FROM b.looper_tasks") == [1] and stored(empty) == []
 
 
 @pytest.mark.only("postgresql")
