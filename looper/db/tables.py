@@ -1,6 +1,6 @@
 """Create Looper's own tables, and bring those that exist up to the present format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sqlalchemy import DateTime, Dialect, Enum, Integer, Numeric, String, Table
 from sqlalchemy.exc import DBAPIError
@@ -23,15 +23,21 @@ def ensure(
     table: Table,
     deadline: Deadline,
     then: Callable[[Transaction], None] = lambda tx: None,
+    along_with: Sequence[Table] = (),
 ) -> None:
     """Create or upgrade `table`, and call `then` in the same transaction if that was needed.
 
-    A role that may not gets a `ConfigError` with the DDL. An outage raises as it is.
+    A role that may not gets a `ConfigError` with the DDL, which covers the tables that go
+    `along_with` this one too. An outage raises as it is.
     """
     statements: list[str] = []
 
     def apply(tx: Transaction) -> None:
-        statements[:] = changes(tx, table, temporary=transactor.nested)
+        statements[:] = [
+            statement
+            for each in (table, *along_with)
+            for statement in changes(tx, each, temporary=transactor.nested)
+        ]
         if statements:
             tx.write()
             for statement in statements:

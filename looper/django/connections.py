@@ -11,10 +11,9 @@ from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections
 from sqlalchemy import URL, Engine, NullPool, create_engine
 
-from looper.db.resolve import BORROWED, Source, owned
+from looper.db.resolve import BORROWED, Routed, Source, owned
 from looper.django import upkeep
 from looper.errors import ConfigError
-from looper.table.spec import Spec
 
 _ALIAS = "looper_alias"
 
@@ -32,7 +31,7 @@ class DjangoDatabase(Source):
     def __init__(self, alias: str | None) -> None:
         self.alias = alias
 
-    def engine(self, spec: Spec[Any] | None = None) -> Engine:
+    def engine(self, spec: Routed | None = None) -> Engine:
         wrapper = wrapper_for(self.alias or getattr(spec, "alias", DEFAULT_DB_ALIAS))
         in_test = any(block._from_testcase for block in wrapper.atomic_blocks)
         if in_test or (wrapper.vendor == "sqlite" and wrapper.is_in_memory_db()):

@@ -104,8 +104,8 @@ def _ensure(transactor: Transactor, deadline: Deadline) -> None:
     schema, absent = transactor.run(
         lambda tx: (tx.connection.schema_for_object(tasks), missing(tx.connection)), deadline
     )
-    for table in tables_in(schema):
-        tables.ensure(transactor, table, deadline)
+    table, ledger = tables_in(schema)
+    tables.ensure(transactor, table, deadline, along_with=[ledger])
     if absent:
         log.info("tasks.created", table=NAME, database=transactor.engine.url.database)
 

@@ -9,6 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from looper.db.dialects import dialect_for
 from looper.db.dialects.base.tasks import NewTask
 from looper.db.errors import ErrorKind, reason
+from looper.db.resolve import single_connection
 from looper.db.transaction import Transaction
 from looper.errors import ConfigError
 from looper.ledger.schema import PARKED
@@ -23,8 +24,12 @@ def add(connection: Connection, task: NewTask) -> int:
     """As `insert`, on a connection of the application's, and creating the tables if need be."""
     dialect = dialect_for(connection.engine)
     seen = (NAME, connection.schema_for_object(tasks))
-    # With no server the insert is its own check: after a read, it would not wait for the lock.
-    if seen not in connection.info and not dialect.in_process:
+    if single_connection(connection.engine.url):
+        # Nothing is remembered, since a test's rollback takes the tables with it. With no server
+        # the insert is its own check: after a read, it would not wait for the write lock.
+        if not dialect.in_process:
+            creation.provide(connection)
+    elif seen not in connection.info:
         creation.provide(connection)
         connection.info[seen] = True
     tx = direct.transaction_on(connection)

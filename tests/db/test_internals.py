@@ -79,3 +79,15 @@ def test_what_reflection_says_of_an_unknown_type_is_kept_from_the_application(db
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert Worker(db.engine, "mailings", deliver=id).drain().delivered == 1
+
+
+@on_one_database
+def test_a_session_sets_the_same_flag_while_it_flushes(db):
+    flags = []
+    with Session(db.engine) as session:
+        event.listen(session, "after_flush", lambda *_: flags.append(session._flushing))
+        session.add(Mailing())
+        session.flush()
+        with internals.as_if_flushing(session):
+            flags.append(session._flushing)
+        assert flags == [True, True] and session._flushing is False

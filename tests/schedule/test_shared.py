@@ -1,12 +1,16 @@
 """`Scheduler` with a database: many hosts, crashes and downtime."""
 
+import contextlib
 import itertools
 import json
 import sys
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from sqlalchemy import event, inspect, make_url
+from sqlalchemy.orm import sessionmaker
 
 from looper import Scheduler, TaskWorker, cron, current_claim, every
 from looper.tasks.schema import tasks
@@ -201,3 +205,73 @@ def test_looper_status_shows_each_jobs_last_and_next_run(spawn, tmp_path, line):
         assert "yearly: last never, next" in looper("status", "--check").ends()
     finally:
         looper("stop").ends()
+
+
+def test_a_row_that_is_rewritten_at_each_tick_is_never_taken_for_another(empty, logs):
+    attempts = []
+
+    class Jobs(Scheduler):
+        @every(0.05)
+        def tick(self):
+            attempts.append(current_claim().attempt)
+            if len(attempts) == 2:  # as another host does when the clock has jumped
+                empty.execute(tasks.update().values(scheduled_at=datetime.now(UTC)))
+
+    with Jobs(empty.url).background():
+        eventually(lambda: len(attempts) > 6)
+    assert set(attempts) == {1}
+    assert logs("row") == logs("claim") == []
+    assert empty.column("SELECT id FROM looper_tasks") == [1]
+    assert empty.column("SELECT error FROM looper_looper_tasks_delivered_at") == []
+
+
+@pytest.mark.only("postgresql")
+def test_a_sessions_listeners_choose_the_schema_inside_the_context(empty):
+    empty.execute("CREATE SCHEMA tenant")
+    sessions, here, depths = sessionmaker(empty.engine), threading.local(), []
+
+    @contextlib.contextmanager
+    def context():
+        here.depth = getattr(here, "depth", 0) + 1
+        try:
+            yield
+        finally:
+            here.depth -= 1
+
+    @event.listens_for(sessions, "after_begin")
+    def choose(session, transaction, connection):
+        assert here.depth
+        connection.exec_driver_sql("SET LOCAL search_path = tenant")
+
+    class Jobs(Scheduler):
+        @every(0.05)
+        def tick(self):
+            depths.append(here.depth)
+
+    with Jobs(sessions, context=context).background():
+        eventually(lambda: len(depths) > 2)
+    assert set(depths) == {1}
+    assert empty.column("SELECT name FROM tenant.looper_tasks") == ["schedule:Jobs.tick"]
+    assert inspect(empty.engine).get_table_names() == []
+
+
+@pytest.mark.only("postgresql")
+def test_a_db_function_is_asked_again_when_its_login_stops_working(empty):
+    old, new, ticks = f"old{empty.name}", f"new{empty.name}", []
+    empty.execute(f"CREATE ROLE {old} LOGIN SUPERUSER; CREATE ROLE {new} LOGIN SUPERUSER")
+    user = old
+
+    class Jobs(Scheduler):
+        @every(0.05)
+        def tick(self):
+            ticks.append(1)
+
+    with Jobs(lambda: make_url(empty.url).set(username=user)).background():
+        eventually(lambda: ticks)
+        user = new
+        empty.execute(f"ALTER ROLE {old} NOLOGIN")
+        empty.execute(
+            f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{old}'"
+        )
+        before = len(ticks)
+        eventually(lambda: len(ticks) > before + 3)

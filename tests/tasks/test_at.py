@@ -50,6 +50,9 @@ def patient():
     raise ValueError("later")
 
 @task
+def idle(): ...
+
+@task
 def fatal():
     note("dying")
     os._exit(9)
@@ -251,3 +254,13 @@ def test_a_database_that_the_job_could_not_reach_is_refused(empty, monkeypatch, 
         with pytest.raises(ConfigError, match="via='at' starts a process"):
             offload(engine, nothing, via="at")
     assert task_status(empty.url, 1) is None
+
+
+@pytest.mark.only("sqlite")
+def test_a_caller_whose_directory_was_deleted_still_gets_its_job_run(empty, machine):
+    code = (
+        "import os, sys; os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')\n"
+        "sys.path.append(''); print(offload(db, work.idle, via='at'))"
+    )
+    number = int(machine.python(empty.url, code).ends().split()[-1])
+    eventually(lambda: task_status(empty.url, number).state == "done")
