@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class PooledConnection:
     def __init__(self, engine: Engine, patience: float) -> None:
         self.closed = False
         self.patience = patience
+        self._pid = os.getpid()
         self._broken = False
         self._in_use = threading.Lock()
         self._in_use.acquire()
@@ -62,7 +64,8 @@ class PooledConnection:
 
     def retire(self, wait: float = 0) -> None:
         """Close it, unless someone is using it."""
-        if self._in_use.acquire(timeout=wait):
+        # A child's hooks may dispose of an engine before `in_child` has been called.
+        if self._pid == os.getpid() and self._in_use.acquire(timeout=wait):
             self.discard()
 
     def transact(
