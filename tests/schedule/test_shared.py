@@ -135,7 +135,7 @@ def test_a_changed_schedule_takes_effect_at_the_next_start(empty):
 def test_a_tick_planned_on_a_clock_that_was_far_ahead_is_pulled_back(empty):
     with Yearly(empty.url).background() as scheduler:
         eventually(lambda: jobs(scheduler)["report"]["next_run"])
-        planned = empty.column("SELECT scheduled_at FROM looper_tasks")
+        planned = eventually(lambda: empty.column("SELECT scheduled_at FROM looper_tasks"))
         empty.execute(tasks.update().values(scheduled_at=datetime(2900, 1, 1, tzinfo=UTC)))
         scheduler.wake()
         eventually(lambda: empty.column("SELECT scheduled_at FROM looper_tasks") == planned)

@@ -378,7 +378,7 @@ def test_the_callers_own_write_lock_is_named(db, options):
 @pytest.mark.only("postgresql", "mariadb")
 def test_the_other_drivers(empty):
     pytest.importorskip(empty.pick(postgresql="psycopg2", mariadb="MySQLdb"))
-    driver = empty.pick(postgresql="postgresql+psycopg2", mariadb="mariadb+mysqldb")
+    driver = empty.pick(postgresql="postgresql+psycopg2", mariadb=f"{empty.kind}+mysqldb")
     engine = create_engine(make_url(empty.url).set(drivername=driver))
     for options in ({}, {}, {"key": 1}, {"key": 1}, {"delay": 60}):
         last = offload(engine, note, **options)

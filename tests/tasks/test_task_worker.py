@@ -66,7 +66,7 @@ def test_each_task_has_its_own_attempts_and_backoff(empty):
     assert (once.state, once.attempts) == ("parked", 1)
     assert (later.state, later.error) == ("scheduled", None)
     assert [parked for number, parked in failures if number == three.id] == [False, False, True]
-    assert Outbox("looper_tasks").retry(empty.url, once.id) == 1
+    assert Outbox("looper_tasks", timezone="UTC").retry(empty.url, once.id) == 1
     assert task_status(empty.url, once.id).state == "due"
 
 
