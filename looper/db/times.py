@@ -59,6 +59,11 @@ class TimeColumn(abc.ABC):
         return ""
 
     @property
+    def is_whole_seconds(self) -> str:
+        """SQL for whether the time has no fraction of a second, or is no time at all."""
+        return f"coalesce({self.seconds} = round({self.seconds}), 1 = 1)"
+
+    @property
     def mark_sql(self) -> str:
         return self.stored(":mark")
 

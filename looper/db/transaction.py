@@ -102,8 +102,10 @@ class Transaction:
     def _prepare(self, sql: str, params: Params) -> tuple[str, DriverObject]:
         self.active_at = time.monotonic()
         statement, names, positional = _compile(sql, self.connection.dialect)
-        values = [self._clock() if name == "clock" else params[name] for name in names]
-        return statement, tuple(values) if positional else dict(zip(names, values, strict=True))
+        params = params | {"clock": self._clock()}
+        if positional:
+            return statement, tuple(map(params.__getitem__, names))
+        return statement, {name: params[name] for name in names}
 
 
 class _Compiled(NamedTuple):

@@ -33,6 +33,8 @@ class Claim(Generic[R]):
     claim that is never entered is given back when it is dropped.
     """
 
+    _trouble: Exception | None = None  # from settling this claim, or one inside its block
+
     def __init__(self, attempt: Attempt, *, running: bool = False) -> None:
         self._attempt = attempt
         self._phase = _Phase.RUNNING if running else _Phase.NEW
@@ -103,10 +105,19 @@ class Claim(Generic[R]):
         outer, self._outer = self._outer, None
         current.set(outer)
         self._attempt.claim = None
-        self._finish(error)
-        # An enclosing block that it never reached would end cleanly, and mark an unsent row.
-        enclosed = outer is not None and outer.claim is not None
-        return isinstance(steering(error), Postpone | GiveUp) and not enclosed
+        enclosing = outer.claim if outer else None
+        if not isinstance(enclosing, Claim):
+            self._finish(error)
+            if self._trouble and error is None:
+                raise self._trouble
+            return isinstance(steering(error), Postpone | GiveUp)
+        try:
+            self._finish(error)
+        except Exception as trouble:
+            # Raised here, it would fail the enclosing claims, whose rows may have been sent.
+            self._trouble = trouble
+        enclosing._trouble = enclosing._trouble or self._trouble
+        return False  # or an enclosing block would end cleanly, and mark an unsent row
 
     def _finish(self, error: BaseException | None) -> None:
         failed = error is not None or self._attempt.error is not None

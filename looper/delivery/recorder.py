@@ -1,12 +1,11 @@
 """Write outcomes until they land."""
 
 import itertools
-import math
 import queue
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -223,27 +222,38 @@ class Recorder:
     def _account(self, lease: Lease, outcomes: dict[Key, Outcome], result: SettleResult) -> None:
         """Count what was written, and let go of it."""
         lease.doubtful |= result.doubtful
-        unusual = {key: outcome for key, outcome in outcomes.items() if outcome is not DELIVERED}
-        counts = Counter(outcome.kind for outcome in unusual.values())
-        counts[Kind.DELIVERED] += len(outcomes) - len(unusual)
-        kept = outcomes.keys() & (result.busy | result.instead.keys())
-        for key in outcomes.keys() & result.lost:
+        written = outcomes
+        ended: Collection[Key] = outcomes
+        if result.busy or result.lost or result.instead or result.stranded:
+            ended = outcomes.keys() - result.busy - result.instead.keys()
+            written = self._as_written(lease, outcomes, result)
+        unusual = [outcome for outcome in written.values() if outcome is not DELIVERED]
+        with self._counting:
+            self.counts[Kind.DELIVERED] += len(written) - len(unusual)
+            for outcome in unusual:
+                self.counts[outcome.kind] += 1
+        self._leases.settled(lease, ended)
+        if delays := [outcome.delay for outcome in unusual if outcome.kind is not Kind.PARKED]:
+            self._search.expect(min(delays))
+
+    def _as_written(
+        self, lease: Lease, outcomes: dict[Key, Outcome], result: SettleResult
+    ) -> dict[Key, Outcome]:
+        """What landed. It leaves in `result` only what someone has yet to be told of."""
+        written = {}
+        for key, outcome in outcomes.items():
             # After a lost reply, a missing entry most likely means that the commit landed.
-            if lease.doubtful or outcomes[key] is RELEASED:
+            if key in result.lost and (lease.doubtful or outcome is RELEASED):
                 result.lost.remove(key)
-        for key in kept | (outcomes.keys() & (result.lost | result.stranded.keys())):
-            counts[outcomes[key].kind] -= 1
-            counts[Kind.PARKED] += key in result.stranded
             if key in result.instead:
                 self.failures.report(self._ledger.public_key(key), result.instead[key])
-            elif key in result.stranded and outcomes[key].error:
-                del result.stranded[key]  # its failure has been told of
-        with self._counting:
-            self.counts.update(counts)
-        self._leases.settled(lease, outcomes.keys() - kept if kept else outcomes)
-        delays = (each.delay for each in unusual.values() if each.kind is not Kind.PARKED)
-        if (soonest := min(delays, default=math.inf)) < math.inf:
-            self._search.expect(soonest)
+            elif key in result.stranded:
+                written[key] = Outcome(Kind.PARKED)
+                if outcome.error:  # its failure has been told of
+                    del result.stranded[key]
+            elif key not in result.busy and key not in result.lost:
+                written[key] = outcome
+        return written
 
     def report_lost(self, key: Key) -> None:
         log.warning("claim.lost", table=self._ledger.label, key=self._ledger.public_key(key))

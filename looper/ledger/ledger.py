@@ -107,8 +107,10 @@ class Ledger:
                 sql.ops.insert_entries(tx, keys, params)
 
         target = sql.target
-        tables.ensure(self.transactor, target.ledger, deadline, then=restore)
         usual = names.usual_name(target.table.label, target.table.delivered.name)
+        if target.ledger.name != usual:
+            names.take_unshared_ledger(self.transactor, target.ledger, usual, target.mark.stage)
+        tables.ensure(self.transactor, target.ledger, deadline, then=restore)
         if target.ledger.name != usual:
             names.leave_shared_ledger(self.transactor, target.ledger, usual, target.mark.stage)
         if held():

@@ -1,6 +1,7 @@
 """The ledger's name, which two pairs of a table and a column may both spell."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from sqlalchemy import MetaData, Table, inspect
 from sqlalchemy.exc import DBAPIError
 
 from looper.db.reflection import reflect
-from looper.db.transaction import Transaction
+from looper.db.transaction import Transaction, escape
 from looper.db.transactor import Transactor
 from looper.ledger.schema import short_name
 from looper.table.reflect import ReflectedTable
@@ -39,6 +40,25 @@ def name_in_database(tx: Transaction, table: ReflectedTable) -> str:
         for name, column in _rivals(own, mark)
     )
     return distinct_name(own, mark) if contested else usual_name(own, mark)
+
+
+def take_unshared_ledger(transactor: Transactor, ledger: Table, usual: str, stage: int) -> None:
+    """Rename the ledger of the usual name, if it has only this outbox's entries.
+
+    That is one step, so workers that are using it never miss each other's entries.
+    """
+    dialect, catalog = transactor.dialect, transactor.dialect.catalog
+    others = f"SELECT 1 FROM {dialect.quote(ledger.schema, usual)} WHERE digest NOT LIKE '{stage},%'"
+
+    def rename(tx: Transaction) -> None:
+        has_table = functools.partial(catalog.has_table, tx.connection, ledger.schema)
+        if has_table(usual) and not has_table(ledger.name) and not tx.rows(f"{others} LIMIT 1"):
+            tx.write()
+            tx.count(escape(catalog.rename_table(ledger.schema, usual, ledger.name)))
+
+    if not transactor.nested:
+        with contextlib.suppress(DBAPIError):  # another worker was first, or this role may not
+            transactor.run(rename)
 
 
 def leave_shared_ledger(transactor: Transactor, ledger: Table, usual: str, stage: int) -> None:

@@ -201,7 +201,9 @@ def failures(
 def retry(ledger: Ledger, tx: Transaction, keys: Sequence[Value] | None) -> int:
     """Make these rows, or with None all failed ones, start afresh. Returns how many."""
     sql, mark = ledger.sql, ledger.target.mark
-    chosen, params = ("error IS NOT NULL", {}) if keys is None else _chosen(ledger, keys)
+    # A flag with an unknown value may mean "cancelled", so such a row has to be named.
+    failed = f"error IS NOT NULL AND {sql.of_row(sql.state)} <> {State.UNKNOWN}"
+    chosen, params = (failed, {}) if keys is None else _chosen(ledger, keys)
     found, count = _waiting_keys(ledger, tx, chosen, params), 0
     for start in range(0, len(found), 1000):
         some = sql.keys.bind(found[start : start + 1000])

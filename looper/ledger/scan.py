@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from looper.db.dialects.base.ops import Candidate, Page, Room
+from looper.db.dialects.base.ops import Candidate, Page, Room, fitting
 from looper.db.transaction import Transaction
 from looper.db.types import Key, Params, Value
 from looper.ledger.ledger import Ledger
@@ -96,11 +96,13 @@ class Scanner:
             self._lookahead.clear()
         self._position.resume()
 
-    def reads_ahead(self, room: Room) -> bool:
-        """Whether candidates should come through `head`, and not be claimed as they are found."""
-        return self._sorting or bool(self._lookahead) or room.rows < self._streak.lookahead
-
     def claim_page(self, tx: Transaction, sql: Sql, params: Params, room: Room) -> Page:
+        """Give entries to the next candidates, as far as there is room."""
+        if self._sorting or self._lookahead or room.rows < self._streak.lookahead:
+            candidates = fitting(self.head(tx, sql, params, room.rows), room)
+            page = sql.ops.claim_candidates(tx, candidates, params)
+            self.passed(page)
+            return page
         began, scan = time.monotonic(), self._position.scan
         page = sql.ops.claim_page(tx, sql.scans[scan], params | self._position_params(), room)
         self._note_cost(scan, began)

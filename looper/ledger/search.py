@@ -77,7 +77,7 @@ class Search:
         due = self.retries.head(room.rows)
         if scanner.exhausted and not due:
             return False
-        if due or scanner.reads_ahead(room):
+        if due:
             turns = self.retries.in_line(due, scanner.head(tx, draft.sql, params, room.rows))
             turns = turns[: len(fitting([turn.candidate for turn in turns], room))]
             new = [turn.candidate for turn in turns if not turn.is_retry]

@@ -81,7 +81,8 @@ class Sql:
         self.due = f"({schedule.sql} IS NOT NULL AND {schedule.passed})" if schedule else "(1 = 1)"
         self.afresh = f"(_entry.flagged = {STRANDED} OR {identity.afresh})"
         # NOT EXISTS would be planned as a join, which scans the ledger.
-        self.free = f"coalesce({self.of_entry(f'_entry.token IS NULL AND {self.afresh}')}, 1 = 1)"
+        unheld = f"CASE WHEN _entry.token IS NULL THEN {self.afresh} ELSE 1 = 0 END"
+        self.free = f"coalesce({self.of_entry(unheld)}, 1 = 1)"
         self.claimable = f"({markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
         self.size = "0" if bare else self._size()
 

@@ -62,7 +62,7 @@ class Target:
         table, where = self.table, self.where
         if table.spec.mapper is not None:  # its Session's listeners may have changed their mind
             where = where_sql(table.spec, table.dialect.engine, table.declared)
-        return _definition(tx, table, where)
+        return "" if self.mark.is_outdated(tx) else _definition(tx, table, where)
 
     def ledger_ddl(self) -> str:
         return ";\n".join(self.table.dialect.catalog.create_table(self.ledger))

@@ -133,7 +133,7 @@ class _Plan:
             self._put_back(entry, outcome)
 
     def _deliver(self, entry: Entry, grant: Grant) -> None:
-        if entry.moved and entry.in_future:
+        if entry.moved and entry.in_future and self._ledger.target.table.version is None:
             self._start_afresh(entry)
         elif self._holds_outside(entry, _is_ambiguous) and not self._is_vouched_for(entry, grant):
             self.result.instead[entry.key] = Outcome(Kind.PARKED, entry.attempts, error=AMBIGUOUS)

@@ -69,17 +69,17 @@ class Identity:
 
         recycles = table.facts.recycles_keys and bool(content)
         times = [each for each in (moves, self._time(created)) if each is not None]
-        whole = [f"coalesce({t.seconds} = round({t.seconds}), 1 = 1)" for t in times]
+        whole = [each.is_whole_seconds for each in times]
         self.timeless = f"({' AND '.join(['1 = 1', *whole])})" if recycles else "1 = 0"
         self.recycles, self.untimed = recycles, recycles and not times
         key = table.column(table.key_columns[0])
         self.witness = f"{key}, {self.seen}, {self.digest}"
         self.stored_witness = f"SELECT {table.dialect.join([key, self.digest])} FROM {table.name}"
 
-        changes = [f"NOT {self.own_stage}", self.moved, self.restamped]
-        edited = [f"(_entry.digest <> {self.digest} AND {self.timeless})"] if recycles else []
-        self.unchanged = f"NOT ({' OR '.join(changes + edited)})"
-        self.afresh = f"({' OR '.join(changes + self._maybe_replaced(key))})"
+        changes = [self.moved, self.restamped]
+        edited = f"({self.timeless} AND _entry.digest <> {self.digest})" if recycles else "1 = 0"
+        self.unchanged = f"NOT {_any([*changes, edited])}"
+        self.afresh = _any([f"NOT {self.own_stage}", *changes, *self._maybe_replaced(key)])
 
     def _layout(self, content: list[UserColumn], bare: bool) -> int:
         if self._table.version is not None:
@@ -119,6 +119,11 @@ class Identity:
         # As text, a time would depend on the connection's zone.
         times = self._time(column) if isinstance(column.type, Date | DateTime) else None
         return self._table.dialect.checksum(times.position if times else self._table.column(column))
+
+
+def _any(conditions: list[str]) -> str:
+    # Outside a CASE or a WHERE, some databases work out both sides of every AND and OR.
+    return f"(CASE WHEN {' OR '.join(conditions)} THEN 1 = 1 ELSE 1 = 0 END)"
 
 
 def is_time(column: UserColumn) -> bool:

@@ -1,5 +1,6 @@
 """The delivered column: which values are pending, and what Looper writes to it."""
 
+import functools
 import zlib
 from datetime import tzinfo
 
@@ -45,6 +46,10 @@ class Mark:
         """The parameters of `value`."""
         return {}
 
+    def is_outdated(self, tx: Transaction) -> bool:
+        """Whether the column has come to hold values that these tests leave out."""
+        return False
+
     def any_of(self, tests: list[str], name: str | None = None) -> str:
         return f"({' OR '.join(f'{name or self.sql} {test}' for test in tests)})"
 
@@ -72,14 +77,21 @@ class TimeMark(Mark):
         self.value = times.mark_sql
         self.stage = self._stage_of(["IS NULL"])
         real_time = f"NOT v {times.zero}" if times.zero else "v IS NOT NULL"
-        self._own_example = self._sample(real_time) if times.spelling else None
+        own_example = self._sample(real_time) if times.spelling else None
         del self._sample  # it holds the transaction
-
-    def params(self, now: float, scheduled_example: Value) -> Params:
         kind = self._declared_type
         kind = kind.impl_instance if isinstance(kind, TypeDecorator) else kind
-        example = self._times.mark_example(self._own_example, kind, scheduled_example)
-        return {"mark": self._times.mark(now, example)}
+        example = functools.partial(times.mark_example, own_example, kind)
+        self._example = functools.lru_cache(maxsize=1, typed=True)(example)
+
+    def params(self, now: float, scheduled_example: Value) -> Params:
+        return {"mark": self._times.mark(now, self._example(scheduled_example))}
+
+    def is_outdated(self, tx: Transaction) -> bool:
+        zero = self._times.zero
+        if zero is None or zero in self.pending_tests:
+            return False
+        return self.table.sampler(tx, self.column)(f"v {zero}") is not None
 
     def _pending_tests(self, times: TimeColumn) -> list[str]:
         if self.column.primary_key:

@@ -10,13 +10,16 @@ from zoneinfo import ZoneInfo
 
 from sqlalchemy import ClauseElement, TypeDecorator
 
+from looper import log
 from looper.db.transaction import Transaction
 from looper.db.types import UserColumn
 from looper.errors import ConfigError
 from looper.table.reflect import ReflectedTable
 
 _NAMED_ZONE = re.compile(r"(?:timezone\(|at time zone )'([^']+)'", re.I)
-_PRESENT = re.compile(r"now|current_(timestamp|date)|curdate|sysdate|localtime|_timestamp\(", re.I)
+_PRESENT = re.compile(r"now|current_(timestamp|date)|curdate|sysdate|localtime|utc_|_timestamp\(", re.I)
+# It may be a delay, or a conversion to another zone.
+_SHIFTED = re.compile(r"interval|convert_tz|add|\+|\d (hour|minute)", re.I)
 _ODD_ZONE = timezone(timedelta(hours=3, minutes=7))
 
 
@@ -27,6 +30,8 @@ def zone_of(table: ReflectedTable, tx: Transaction, column: UserColumn) -> tzinf
         return table.spec.zone
     local, session = local_zone(), _session_zone(table, tx)
     shown = _shown_by(table, column, local, session)
+    if shown is not None and shown is not UTC:
+        log.info("table.timezone", table=table.label, timezone=_name(shown), shown_by="its default")
     if shown is not None:
         return shown
     if local is UTC and session is UTC:
@@ -110,17 +115,17 @@ def _converts_to_utc(table: ReflectedTable, declared: UserColumn) -> bool:
 
 
 def _zone_of_sql(sql: str, local: tzinfo | None, session: tzinfo | None) -> tzinfo | None:
-    if not _PRESENT.search(sql) and "utc_" not in sql.lower():
+    if not _PRESENT.search(sql) or _SHIFTED.search(_NAMED_ZONE.sub("", sql)):
         return None
-    if "utc" in sql.lower():
-        return UTC
+    if named := {name for name in _NAMED_ZONE.findall(sql) if name.lower() != "utc"}:
+        with contextlib.suppress(KeyError, ValueError, OSError):
+            return ZoneInfo(named.pop()) if len(_NAMED_ZONE.findall(sql)) == 1 else None
+        return None
     if "'localtime'" in sql.lower():
         return local
-    if named := _NAMED_ZONE.search(sql):
-        with contextlib.suppress(KeyError, ValueError, OSError):
-            return ZoneInfo(named[1])
-        return None
-    return None if "convert_tz" in sql.lower() else session
+    if "utc" in sql.lower():
+        return UTC
+    return session
 
 
 def _zone_of_function(

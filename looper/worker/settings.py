@@ -25,6 +25,7 @@ from looper.worker.handler import Handler
 T = TypeVar("T")
 
 MAX_CONCURRENCY = 10_000
+_TABLE_OPTIONS = ("lease", "max_attempts", "backoff", "where", "scheduled_at", "delivered_at")
 _NOTHING = contextlib.nullcontext()
 
 
@@ -92,7 +93,7 @@ def outbox_of(worker: WorkerBase) -> Outbox[UserRow]:
         raise ConfigError(f"{type(worker).__name__} has no table; pass one, or set `table = ...`")
     outbox = as_outbox(worker.table)
     # These would be ignored. One that the table was given too is only a shared constant.
-    for name in ("lease", "max_attempts", "backoff", "where", "scheduled_at", "delivered_at"):
+    for name in _TABLE_OPTIONS:
         value = getattr(worker, name, None)
         if name == "lease" and value is not None:
             value = options.seconds(name, value)

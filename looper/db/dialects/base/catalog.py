@@ -82,6 +82,9 @@ class Catalog(abc.ABC):
     def create_index(self, index: Index) -> str:
         return self.render(CreateIndex(index, if_not_exists=True))
 
+    def rename_table(self, schema: str | None, old: str, new: str) -> str:
+        return unescape(f"ALTER TABLE {self.quote(schema, old)} RENAME TO {self.quote(new)}")
+
     def add_column(self, column: UserColumn, default: str | None) -> str:
         definition = self.render(CreateColumn(column)) + (f" DEFAULT {default}" if default else "")
         return f"ALTER TABLE {self.name_of(column.table)} ADD COLUMN {definition}"

@@ -9,7 +9,7 @@ from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from looper.db.dialects.base.catalog import Catalog, SessionZone, TableFacts
 from looper.db.dialects.mysql.times import EPOCH
-from looper.db.transaction import Transaction
+from looper.db.transaction import Transaction, unescape
 from looper.db.types import UserColumn
 from looper.errors import ConfigError
 
@@ -96,6 +96,9 @@ class MySQLCatalog(Catalog):
 
     def create_index(self, index: Index) -> str:
         return self.render(CreateIndex(index))  # MySQL has no IF NOT EXISTS for it
+
+    def rename_table(self, schema: str | None, old: str, new: str) -> str:
+        return unescape(f"RENAME TABLE {self.quote(schema, old)} TO {self.quote(schema, new)}")
 
     def change_column(self, column: UserColumn) -> list[str]:
         definition = self.render(CreateColumn(column))

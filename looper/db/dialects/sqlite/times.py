@@ -68,6 +68,12 @@ class SQLiteTimes(EpochTimes):
             f"WHEN julianday({self.sql}) > {today} + {margin} THEN 0"
         )
 
+    @property
+    def is_whole_seconds(self) -> str:
+        # The usual spelling of a fraction needs no call to Python.
+        fraction = f"CAST(substr({self.sql}, 20, 7) AS REAL) BETWEEN 1e-6 AND 0.999999"
+        return f"CASE WHEN {fraction} THEN 0 ELSE {super().is_whole_seconds} END"
+
     def needs_zone(self, sample: Sampler) -> bool:
         readable = f"{_seconds('v', UTC)} IS NOT NULL"
         if sample(f"{readable} AND {_seconds('v', None)} IS NULL") is not None:
