@@ -88,7 +88,7 @@ class PooledConnection:
             tx = self._transaction()
             result = work(tx)
             tx.active_at = time.monotonic()
-            self.dialect.commit(self.connection, urgent=urgent)
+            self._commit(urgent)
         except BaseException as error:
             self._roll_back()
             if self._socket.was_cut and isinstance(error, DBAPIError):
@@ -128,10 +128,22 @@ class PooledConnection:
             self.connection = internals.connection_over(engine, self._checked_out)
         if listening or not self._keeps_settings:
             self._configure()
-        if not self.connection.in_transaction():
-            self.connection.begin()
+        self._announced = internals.listens_to_begin(engine)
+        if self._announced or not self.connection.in_transaction():
+            self._announce_begin()
         scope.current().announce_begin(self.connection)
         self._call_driver(lambda: self.dialect.after_begin(self.connection))
+
+    def _announce_begin(self) -> None:
+        if self.connection.in_transaction():  # only as SQLAlchemy sees it: see `_commit`
+            self.connection.commit()
+        self.connection.begin()
+
+    def _commit(self, urgent: bool) -> None:
+        # With no one listening, SQLAlchemy's transaction stays open, which saves a tenth of the
+        # time of a claim of one row.
+        commit = self.connection.commit if self._announced else self._driver.commit
+        self._call_driver(lambda: self.dialect.commit(self._driver, commit, urgent=urgent))
 
     def _check_out_again(self) -> None:
         """Such listeners set up each use of a connection, for whoever is using it."""

@@ -39,7 +39,7 @@ def listens_to_checkout(engine: Engine) -> bool:
 
 
 def listens_to_begin(engine: Engine) -> bool:
-    return bool(engine.dispatch.begin)
+    return bool(engine.dispatch.begin or engine.dispatch.commit)
 
 
 def listens_to_statements(bind: Engine | Connection) -> bool:

@@ -1,8 +1,8 @@
 """Connections of Looper's own, with retries on locks and a limit on silence."""
 
 import contextlib
+import queue
 import random
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -64,7 +64,7 @@ class OwnPool(Transactor):
 
     def _run_in_scope(self, work: Callable[[Transaction], T], deadline: Deadline) -> T:
         surroundings = current()
-        if not surroundings.is_listening(self.engine):
+        if not (surroundings.has_context and surroundings.is_listening(self.engine)):
             return self._run_once(work, deadline)
         with surroundings.entered():
             return self._run_once(work, deadline)
@@ -78,7 +78,8 @@ class OwnPool(Transactor):
             return seconds > limit or (seconds > 1 and deadline.cancelled())
 
         shared = _shared_by(self.engine)
-        room = shared.enter(overdue, urgent=deadline.urgent)
+        room = shared.urgent_room if deadline.urgent else shared.room
+        room.enter(overdue)
         try:
             idle = shared.take_idle(self._patience)
             pooled = idle or self.connect(overdue)
@@ -149,21 +150,33 @@ class _WasDropped(Exception):
     """The connection had ended while it was idle, so a new one may well work."""
 
 
+class _Room:
+    """A semaphore. The standard library's is written in Python, and is several times as slow."""
+
+    def __init__(self, size: int) -> None:
+        self._places: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(size):
+            self.release()
+
+    def enter(self, overdue: Callable[[float], bool]) -> None:
+        started = time.monotonic()
+        while not overdue(time.monotonic() - started):
+            try:
+                return self._places.get(timeout=0.25)
+            except queue.Empty:
+                continue
+        raise Busy("all of Looper's connections to this database stayed in use")
+
+    def release(self) -> None:
+        self._places.put(None)
+
+
 class _SharedConnections:
     """Owns the idle connections of one engine, and the limit on how many are in use."""
 
     def __init__(self, size: int) -> None:
         self._idle: list[PooledConnection] = []
-        self._room = threading.Semaphore(size)
-        self._urgent_room = threading.Semaphore(_URGENT_CONNECTIONS)
-
-    def enter(self, overdue: Callable[[float], bool], *, urgent: bool) -> threading.Semaphore:
-        """Wait for a turn. The caller releases what this returns."""
-        room, started = self._urgent_room if urgent else self._room, time.monotonic()
-        while not room.acquire(timeout=0.25):
-            if overdue(time.monotonic() - started):
-                raise Busy("all of Looper's connections to this database stayed in use")
-        return room
+        self.room, self.urgent_room = _Room(size), _Room(_URGENT_CONNECTIONS)
 
     def take_idle(self, patience: float) -> PooledConnection | None:
         while True:

@@ -39,6 +39,7 @@ class Scope:
     ) -> None:
         self._session = session
         self._context = context
+        self.has_context = context is not None
         self._variables = variables
         self._on_begin = internals.listeners_of(session, "after_begin") if session else []
         self._on_query = internals.listeners_of(session, "do_orm_execute") if session else []

@@ -282,7 +282,7 @@ def _sets(work: Work, size: int) -> Iterator[Work]:
     lease's outcome could pass under the new one's token.
     """
     part: Work = {}
-    held: set[Key] = set()
+    held: set[Key] = set()  # by the leases in `part`
     count = 0
     for lease, outcomes in work.items():
         if not lease.keys.issuperset(outcomes):  # it was let lapse
@@ -295,7 +295,8 @@ def _sets(work: Work, size: int) -> Iterator[Work]:
                 yield part
                 part, held, count = {}, set(), 0
             part[lease] = piece
-            held |= lease.keys
+            if len(work) > 1 or len(piece) < len(outcomes):
+                held |= lease.keys
             count += len(piece)
     if part:
         yield part

@@ -54,7 +54,7 @@ class Retries:
         self.throttle.ran(began, time.monotonic(), self._ledger.clock.round_trip)
         if len(rows) == _AHEAD:
             self.throttle.want(time.monotonic())
-        return list(map(Candidate._make, sql.keys.fold(rows)))
+        return [Candidate(*row) for row in sql.keys.fold(rows)]
 
     def head(self, count: int) -> list[Candidate]:
         return list(itertools.islice(self._due, count)) if self._due else []

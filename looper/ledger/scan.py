@@ -98,7 +98,8 @@ class Scanner:
 
     def claim_page(self, tx: Transaction, sql: Sql, params: Params, room: Room) -> Page:
         """Give entries to the next candidates, as far as there is room."""
-        if self._sorting or self._lookahead or room.rows < self._streak.lookahead:
+        worthwhile = sql.ops.lookahead_pays and room.rows < self._streak.lookahead
+        if self._sorting or self._lookahead or worthwhile:
             candidates = fitting(self.head(tx, sql, params, room.rows), room)
             page = sql.ops.claim_candidates(tx, candidates, params)
             self.passed(page)
@@ -118,7 +119,8 @@ class Scanner:
             began = time.monotonic()
             found = sql.ops.find(tx, sql.scans[scan], params | self._position_params(limit=limit))
             self._note_cost(scan, began)
-            self._lookahead += found
+            singly = count == 1 < limit and not self._sorting
+            self._lookahead += sql.ops.read_ahead(tx, found) if singly else found
             self._read_all = self._sorting or len(found) < limit
             if not found:
                 self._end_scan()
@@ -161,8 +163,8 @@ class Scanner:
             f"ORDER BY {', '.join(f'{column} DESC' for column in order)} LIMIT 1",
             params,
         )
-        for last in map(Candidate._make, sql.keys.fold(rows)):
-            self._position.advance([last, last])
+        for row in sql.keys.fold(rows):
+            self._position.advance([Candidate(*row)] * 2)
 
     def seconds_to_next(self, tx: Transaction, now: float, horizon: float) -> float:
         """How long after `now` the next row is scheduled, if that is within `horizon`."""

@@ -75,7 +75,7 @@ class Sql:
             f"WHEN {self.pending} THEN {State.PENDING} WHEN {mark.running} THEN {State.RUNNING} "
             f"WHEN {mark.done} THEN {State.DONE} ELSE {State.UNKNOWN} END"
         )
-        markable = f"{self.state} IN ({State.PENDING}, {State.RUNNING})"
+        markable = f"CASE WHEN {self.pending} OR {mark.running} THEN 1 ELSE 0 END = 1"
         self.position = schedule.position if schedule else "0"
         # Whether the time has come, or NULL if it can't be read.
         self.due = f"({schedule.sql} IS NOT NULL AND {schedule.passed})" if schedule else "(1 = 1)"
@@ -83,7 +83,8 @@ class Sql:
         # NOT EXISTS would be planned as a join, which scans the ledger.
         unheld = f"CASE WHEN _entry.token IS NULL THEN {self.afresh} ELSE 1 = 0 END"
         self.free = f"coalesce({self.of_entry(unheld)}, 1 = 1)"
-        self.claimable = f"({markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
+        exists = f"{self.key_columns[0]} IS NOT NULL"
+        self.claimable = f"({exists} AND {markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
         self.size = "0" if bare else self._size()
 
         self.ops = table.dialect.ops(
@@ -96,12 +97,13 @@ class Sql:
                 index_hint=table.facts.index_hint if table.indexed else "",
                 clock=clock,
                 pending=[f"{mark.sql} {test}" for test in mark.pending_tests],
-                wanted=f"{self.state} = {State.PENDING} AND {self.where}",
+                wanted=f"CASE WHEN {self.pending} THEN 1 ELSE 0 END = 1 AND {self.where}",
                 markable=markable,
                 due=self.due,
                 position=self.position,
                 size=self.size,
                 seen=identity.seen,
+                stamp=identity.stamp,
                 digest=identity.digest,
                 layout=identity.layout,
                 set_mark=f"{mark.name} = {mark.value}",

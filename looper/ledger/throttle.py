@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 _STREAK_CLAIMS, _STREAK_GAP = 32, 0.02
+_LOOKAHEAD_ROWS, _LOOKAHEAD_SECONDS = 100, 0.1
 
 
 class Throttle:
@@ -77,9 +78,9 @@ class Streak:
     @property
     def lookahead(self) -> int:
         """How many candidates to read at once."""
-        return _STREAK_CLAIMS if self._length > _STREAK_CLAIMS else 0
+        return _LOOKAHEAD_ROWS if self._length > _STREAK_CLAIMS else 0
 
     @property
     def floor(self) -> float:
         """The least time between two runs of a chore."""
-        return 2 * _STREAK_GAP if self.lookahead else 0
+        return _LOOKAHEAD_SECONDS if self.lookahead else 0

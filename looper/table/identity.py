@@ -59,7 +59,7 @@ class Identity:
         self.moved = moves.differs_from("_entry.seen") if moves else "1 = 0"
         self.layout = self._layout(content, bare)
         self.comparable = f"_entry.replaced = {self.layout}" if content else "1 = 0"
-        stamp = self._checksum(created if table.version is None else table.version)
+        self.stamp = stamp = self._checksum(created if table.version is None else table.version)
         checksums = [self._checksum(column) for column in content]
         # Padded, so that adding a column to the table leaves the digests as they are.
         padding = ["0"] * (_CONTENT_COLUMNS - len(content))

@@ -117,10 +117,10 @@ class Rows:
         middle = len(keys) // 2
         return self.load(tx, keys[:middle]) + self.load(tx, keys[middle:])
 
-    def decode(self, rows: Sequence[DriverRow]) -> list[UserRow]:
+    def decode(self, rows: Sequence[DriverRow]) -> Sequence[UserRow]:
         """Convert the driver's values for `plain_columns`."""
         if not any(self._converters):
-            return list(rows)
+            return rows
         columns = []
         for n, convert in enumerate(self._converters):
             values = map(itemgetter(n), rows)
@@ -147,8 +147,9 @@ class Rows:
                 return session.scalars(query, params).all()
 
     def _for_custom_types(self) -> contextlib.AbstractContextManager[None]:
-        needed = self._custom or scope.current().filters_queries
-        return scope.current().entered() if needed else contextlib.nullcontext()
+        surroundings = scope.current()
+        needed = surroundings.has_context and (self._custom or surroundings.filters_queries)
+        return surroundings.entered() if needed else contextlib.nullcontext()
 
     def _plain_query(self) -> str:
         return f"SELECT {', '.join(self.plain_columns)} FROM {self._table.name} WHERE {self._among}"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-BATCH = 1500  # the most rows that are claimed ahead at once
+BATCH = 2000  # the most rows that are claimed ahead at once
 MAX_BYTES = 3_000_000
 # Rows are claimed ahead only if the slots will get to them within about this long.
 _AHEAD_SECONDS = 0.03

@@ -66,7 +66,7 @@ class ThreadRunner(Runner):
             if self.holder.pid != os.getpid():
                 raise  # a child that the handler forked is on its way out
             return self.finish(attempt, error)
-        return self.finish(attempt, None)
+        return self.finish(attempt, None) if attempt.released else attempt.finish(None)
 
     def _supervise(self) -> None:
         """A thread can't be killed, so say where it is stuck. It keeps its row."""

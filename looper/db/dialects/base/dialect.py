@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
@@ -101,8 +101,9 @@ class Dialect(abc.ABC):
     def begin_writing(self, connection: Connection) -> None:  # noqa: B027
         """Take the write lock, where there is only one."""
 
-    def commit(self, connection: Connection, *, urgent: bool) -> None:
-        connection.commit()
+    def commit(self, driver: DriverObject, commit: Callable[[], None], *, urgent: bool) -> None:
+        """Call `commit`, which ends a transaction on Looper's own connection."""
+        commit()
 
     def adopt(self, connection: Connection) -> None:  # noqa: B027
         """Make a connection of the application's able to run Looper's statements."""

@@ -40,6 +40,7 @@ class Terms:
     position: str
     size: str
     seen: str
+    stamp: str  # the second part of the digest
     digest: str
     layout: int
     set_mark: str  # the assignment that marks it
@@ -62,6 +63,7 @@ class Candidate(NamedTuple):
     key: Key
     position: Value
     size: int
+    copy: DriverRow | None = None  # as `read_ahead` made it
 
 
 class Room(NamedTuple):
@@ -117,6 +119,7 @@ class LedgerOps:
     lock_rows = "FOR UPDATE SKIP LOCKED"
     by_key = ""  # follows a table's name, to have it searched by primary key
     insert_new = "INSERT {} ON CONFLICT DO NOTHING"
+    lookahead_pays = True  # a claim of one row is quicker if its candidate is known already
 
     def __init__(self, terms: Terms) -> None:
         self.terms, self.keys = terms, terms.keys
@@ -131,13 +134,20 @@ class LedgerOps:
 
     def find(self, tx: Transaction, scan: Scan, params: Params) -> list[Candidate]:
         """The next free rows. Nothing is locked."""
-        rows = self.keys.fold(tx.rows(self.scan_query(scan), params))
-        return list(map(Candidate._make, rows))
+        return [Candidate(*row) for row in self.keys.fold(tx.rows(self.scan_query(scan), params))]
+
+    def read_ahead(self, tx: Transaction, candidates: list[Candidate]) -> list[Candidate]:
+        """Prepare candidates that are likely to be claimed one at a time."""
+        return candidates
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
         """Find the next free rows, and give an entry to each that has none."""
-        candidates = self.find(tx, scan, params | {"limit": room.rows})
-        return self.claim_candidates(tx, fitting(candidates, room), params)
+        found = self.keys.fold(tx.rows(self.scan_query(scan), params | {"limit": room.rows}))
+        keys, _, sizes = zip(*found, strict=True) if found else ((), (), ())
+        if not found or sum(sizes) > min(room.bytes, OVERSIZE):
+            return self.claim_candidates(tx, fitting([Candidate(*row) for row in found], room), params)
+        won = self.insert_entries(tx, keys, params | {"unreadable": 0})
+        return Page(list(keys), [Candidate(*row) for row in found[-2:]], sum(sizes), won)
 
     def claim_candidates(
         self, tx: Transaction, candidates: Sequence[Candidate], params: Params
@@ -147,12 +157,14 @@ class LedgerOps:
         won = self.insert_entries(tx, keys, params | {"unreadable": 0}) if keys else 0
         return Page(keys, candidates[-2:], size, won)
 
-    def insert_entries(self, tx: Transaction, keys: Collection[Key], params: Params) -> int:
+    def insert_entries(
+        self, tx: Transaction, keys: Collection[Key], params: Params, only: str = "1 = 1"
+    ) -> int:
         """Give an entry to each of these rows that is due, is not locked, and has none."""
         terms = self.terms
         values = self.new_entry(", ".join(terms.key_columns), terms.seen, terms.digest)
         insert = self.insert_new.format(
-            f"{values} FROM {self.rows_by_key} AND {terms.wanted} "
+            f"{values} FROM {self.rows_by_key} AND {terms.wanted} AND {only} "
             f"AND coalesce({terms.due}, :unreadable = 1) {self.lock_rows}"
         )
         tx.write()

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Sequence
 
 from looper.db.dialects.base.keys import Keys
-from looper.db.dialects.base.ops import NEW_ENTRY, LedgerOps, Scan, Wait
+from looper.db.dialects.base.ops import NEW_ENTRY, Candidate, LedgerOps, Page, Scan, Wait
 from looper.db.errors import Outdated
 from looper.db.transaction import Transaction, cursor_of, driver_of
 from looper.db.types import Key, Params
+
+_COPIED_BYTES = 2000  # a copy may never be used
 
 
 class MySQLKeys(Keys):
@@ -36,8 +38,36 @@ class MySQLOps(LedgerOps):
         order = ", ".join(["looper_at", *self.keys.names])
         return f"({') UNION ALL ('.join(parts)}) ORDER BY {order} LIMIT :limit"
 
-    def insert_entries(self, tx: Transaction, keys: Collection[Key], params: Params) -> int:
-        won = super().insert_entries(tx, keys, params)
+    def read_ahead(self, tx: Transaction, candidates: list[Candidate]) -> list[Candidate]:
+        """Copy the small rows, each with a fingerprint, to save each claim a statement."""
+        small = [each.key for each in candidates if each.size <= _COPIED_BYTES]
+        if not (small and self.terms.value_columns):
+            return candidates
+        values = ", ".join([self._fingerprint(), *self.terms.value_columns])
+        query = f"SELECT {self.select_keys}, {values} FROM {self.rows_by_key}"
+        rows = self.keys.fold(tx.rows(query, self.keys.bind(small)))
+        copies = {key: tuple(copy) for key, *copy in rows}
+        return [each._replace(copy=copies.get(each.key)) for each in candidates]
+
+    def claim_candidates(
+        self, tx: Transaction, candidates: Sequence[Candidate], params: Params
+    ) -> Page:
+        if len(candidates) != 1 or (copy := candidates[0].copy) is None:
+            return super().claim_candidates(tx, candidates, params)
+        (candidate,), (fingerprint, *values) = candidates, copy
+        params = params | {"unreadable": 0, "fingerprint": fingerprint}
+        unedited = f"{self._fingerprint()} = :fingerprint"
+        won = self.insert_entries(tx, [candidate.key], params, only=unedited)
+        return Page([candidate.key], candidates, candidate.size, won, [tuple(values)])
+
+    def _fingerprint(self) -> str:
+        checksums = [f"coalesce(crc32({column}), -1)" for column in self.terms.value_columns]
+        return f"concat_ws(',', {', '.join(checksums)})"
+
+    def insert_entries(
+        self, tx: Transaction, keys: Collection[Key], params: Params, only: str = "1 = 1"
+    ) -> int:
+        won = super().insert_entries(tx, keys, params, only)
         if won and _may_have_warned(tx):
             # IGNORE also clips a key that has outgrown the ledger's column.
             query = (
@@ -53,6 +83,13 @@ class MySQLOps(LedgerOps):
         if not self._mark_without_waiting(tx, keys, params):
             return False
         delete = f"{self._delete_query()} AND {terms.held} AND {terms.unchanged}"
+        if len(keys) == 1:
+            # One key is never scanned for, and the join would take longer to plan than to run.
+            delete = (
+                f"DELETE FROM {terms.ledger} WHERE {self.among_entries} AND {terms.held} "
+                "AND (seen, substring_index(substring_index(digest, ',', 2), ',', -1)) "
+                f"= (SELECT {terms.seen}, {terms.stamp} FROM {self.rows_by_key})"
+            )
         return tx.count(delete, params) == len(keys)
 
     def _mark_without_waiting(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:

@@ -25,6 +25,7 @@ from looper.db.types import DriverRow, Key, Params, UserColumn, Value
 # In a result of the fused claim, after the key has been folded:
 _KEY, _SIZE, _WON = itemgetter(0), itemgetter(2), itemgetter(3)
 _CANDIDATE, _VALUES = itemgetter(slice(3)), itemgetter(slice(4, None))
+_STORED_STAMP = "split_part(digest, ',', 2)"
 
 
 class PostgreSQLKeys(Keys):
@@ -62,6 +63,7 @@ class PostgreSQLKeys(Keys):
 
 class PostgreSQLOps(LedgerOps):
     lock_rows = "FOR NO KEY UPDATE SKIP LOCKED"
+    lookahead_pays = False
     keys: PostgreSQLKeys
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
@@ -97,6 +99,19 @@ class PostgreSQLOps(LedgerOps):
             f"{', '.join(f'CASE WHEN {fits} THEN {each} END' for each in results)} FROM found"
         )
 
+    def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
+        # Rows and entries are compared by a sum of 64-bit hashes, which spares each a look-up.
+        terms = self.terms
+        query = (
+            f"WITH marked AS ({self.mark_query()} RETURNING {_hash(terms.seen, terms.stamp)}), "
+            "total AS MATERIALIZED (SELECT count(*), sum(hash) FROM marked), "
+            f"deleted AS (DELETE FROM {terms.ledger} WHERE {self.among_entries} AND {terms.held} "
+            # This also has every row locked before any entry is.
+            f"AND (SELECT count FROM total) = :count RETURNING {_hash('seen', _STORED_STAMP)}) "
+            "SELECT count(*) = :count AND sum(hash) = (SELECT sum FROM total) FROM deleted"
+        )
+        return bool(tx.scalar(query, params | self.keys.bind(keys) | {"count": len(keys)}))
+
     def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:
         # An upsert, since the planner may answer a join with a scan. Every entry exists.
         keys = ", ".join(self.keys.names)
@@ -114,6 +129,10 @@ class PostgreSQLOps(LedgerOps):
             "error = coalesce(excluded.error, _entry.error)",
             columns | self.keys.bind(columns["key"]),
         )
+
+
+def _hash(seen: str, stamp: str) -> str:
+    return f"hashfloat8extended(CAST({seen} AS float8), CAST({stamp} AS bigint)) AS hash"
 
 
 def _array(values: list[Value], column: UserColumn) -> str | list[Value]:

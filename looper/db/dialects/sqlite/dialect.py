@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
@@ -121,14 +121,13 @@ class SQLite(Dialect):
         else:
             connection.exec_driver_sql("BEGIN IMMEDIATE")  # for `_LateBegin` to hear of it
 
-    def commit(self, connection: Connection, *, urgent: bool) -> None:
+    def commit(self, driver: DriverObject, commit: Callable[[], None], *, urgent: bool) -> None:
         if not urgent:
-            return connection.commit()
+            return commit()
         # While a commit waits for the readers to finish, new ones have to wait for it.
-        driver = driver_of(connection)
         driver.execute("PRAGMA busy_timeout = 500")
         try:
-            connection.commit()
+            commit()
         finally:
             driver.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 
