@@ -48,7 +48,9 @@ def take_unshared_ledger(transactor: Transactor, ledger: Table, usual: str, stag
     That is one step, so workers that are using it never miss each other's entries.
     """
     dialect, catalog = transactor.dialect, transactor.dialect.catalog
-    others = f"SELECT 1 FROM {dialect.quote(ledger.schema, usual)} WHERE digest NOT LIKE '{stage},%'"
+    others = (
+        f"SELECT 1 FROM {dialect.quote(ledger.schema, usual)} WHERE digest NOT LIKE '{stage},%'"
+    )
 
     def rename(tx: Transaction) -> None:
         has_table = functools.partial(catalog.has_table, tx.connection, ledger.schema)

@@ -84,7 +84,9 @@ class Sql:
         unheld = f"CASE WHEN _entry.token IS NULL THEN {self.afresh} ELSE 1 = 0 END"
         self.free = f"coalesce({self.of_entry(unheld)}, 1 = 1)"
         exists = f"{self.key_columns[0]} IS NOT NULL"
-        self.claimable = f"({exists} AND {markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
+        self.claimable = (
+            f"({exists} AND {markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
+        )
         self.size = "0" if bare else self._size()
 
         self.ops = table.dialect.ops(

@@ -17,7 +17,9 @@ from looper.errors import ConfigError
 from looper.table.reflect import ReflectedTable
 
 _NAMED_ZONE = re.compile(r"(?:timezone\(|at time zone )'([^']+)'", re.I)
-_PRESENT = re.compile(r"now|current_(timestamp|date)|curdate|sysdate|localtime|utc_|_timestamp\(", re.I)
+_PRESENT = re.compile(
+    r"now|current_(timestamp|date)|curdate|sysdate|localtime|utc_|_timestamp\(", re.I
+)
 # It may be a delay, or a conversion to another zone.
 _SHIFTED = re.compile(r"interval|convert_tz|add|\+|\d (hour|minute)", re.I)
 _ODD_ZONE = timezone(timedelta(hours=3, minutes=7))

@@ -145,7 +145,9 @@ class LedgerOps:
         found = self.keys.fold(tx.rows(self.scan_query(scan), params | {"limit": room.rows}))
         keys, _, sizes = zip(*found, strict=True) if found else ((), (), ())
         if not found or sum(sizes) > min(room.bytes, OVERSIZE):
-            return self.claim_candidates(tx, fitting([Candidate(*row) for row in found], room), params)
+            return self.claim_candidates(
+                tx, fitting([Candidate(*row) for row in found], room), params
+            )
         won = self.insert_entries(tx, keys, params | {"unreadable": 0})
         return Page(list(keys), [Candidate(*row) for row in found[-2:]], sum(sizes), won)
 

@@ -14,7 +14,8 @@ class PostgreSQLTimes(TypedTimes):
 
     def stored(self, position: str) -> str:
         moment = f"to_timestamp(CAST({position} AS float8))"
-        return f"({moment} AT TIME ZONE 'UTC')" if self.naive else moment
+        # As a subquery it is worked out once. In a prepared plan it would be for each row.
+        return f"(SELECT {moment} AT TIME ZONE 'UTC')" if self.naive else f"(SELECT {moment})"
 
     @property
     def digits(self) -> int:
