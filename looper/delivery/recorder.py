@@ -1,5 +1,6 @@
 """Write outcomes until they land."""
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -77,6 +78,7 @@ class Recorder:
         self._counting = threading.Lock()
         # A SimpleQueue, because a claim's __del__ puts to it from anywhere.
         self._inbox: queue.SimpleQueue[Lease | _Ending | threading.Event] = queue.SimpleQueue()
+        self._passing = threading.Lock()  # with no thread of its own, any caller does a pass
         self._backlog = _Backlog()
         self._retry_at, self._pause = 0.0, _SHORTEST_PAUSE
         self._set_size, self._set_size_until = _LARGEST_SET, 0.0
@@ -123,8 +125,11 @@ class Recorder:
             items = [self._inbox.get(timeout=min(wait, self._pause) if self._backlog else wait)]
         except queue.Empty:
             items = []
-        items += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
-        count = self._pass(items) if items or self._backlog else 0
+        with self._passing:
+            with contextlib.suppress(queue.Empty):
+                for _ in range(self._inbox.qsize()):
+                    items.append(self._inbox.get_nowait())
+            count = self._pass(items) if items or self._backlog else 0
         self.failures.log_counts()
         self._pause = min(self._pause * 1.5, _LONGEST_PAUSE) if self._backlog else _SHORTEST_PAUSE
         if wait and self._outage.since is not None and self._backlog:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from sqlalchemy.exc import DBAPIError
@@ -44,19 +44,27 @@ def claim_batch(
     ledger = search.ledger
     try:
         ledger.notice_changes(demand.deadline)
-        while demand.rows and not demand.suspect:  # a suspect may kill whoever loads it
+        # A suspect may kill whoever loads it.
+        for smaller in () if demand.suspect else _halves(demand):
             try:
-                return _transact(search, demand, abandon, None).freeze()
+                return _transact(search, smaller, abandon, None).freeze()
             except Oversize:
                 break
             except (DBAPIError, MemoryError) as error:
                 if isinstance(error, HungUp) or not _is_working(ledger, demand.deadline):
                     raise
-                demand = replace(demand, rows=demand.rows // 2)  # the cause is in some row
         return _claim_bare(search, demand, abandon)
     except DBAPIError:
         search.retries.note_outage()
         raise
+
+
+def _halves(demand: Demand) -> Iterator[Demand]:
+    """What to ask for in turn while the cause of a failure is in some row."""
+    yield demand  # twice, as once could be chance
+    while demand.rows:
+        yield demand
+        demand = replace(demand, rows=demand.rows // 2)
 
 
 def _is_working(ledger: Ledger, deadline: Deadline) -> bool:

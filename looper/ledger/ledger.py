@@ -125,7 +125,8 @@ class Ledger:
 
     def run(self, work: Callable[[Transaction], T], deadline: Deadline = ORDINARY) -> T:
         """Run a transaction. If it fails because the table has changed, look again and retry."""
-        with self._reopening:  # or a claim could take the rows in hand before they are restored
+        # Wait for a reopening, or a claim could take the rows in hand before they are restored.
+        with contextlib.nullcontext() if deadline.urgent else self._reopening:
             sql = self.sql
         try:
             return self.transactor.run(work, deadline)

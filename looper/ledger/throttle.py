@@ -8,7 +8,7 @@ _LOOKAHEAD_ROWS, _LOOKAHEAD_SECONDS = 100, 0.1
 
 
 class Throttle:
-    """Lets a chore run whenever asked while it is cheap, and else rest for `rest` times its cost."""
+    """Lets a chore run whenever asked while it is cheap, and else after `rest` times its cost."""
 
     def __init__(self, *, cheap: float, longest: float, samples: int, rest: int = 50) -> None:
         self._cheap, self._longest, self._rest = cheap, longest, rest

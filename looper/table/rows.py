@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 
 from sqlalchemy import Dialect, Numeric, TypeDecorator, result_tuple, select, text
-from sqlalchemy.exc import DataError, DBAPIError
+from sqlalchemy.exc import DBAPIError
 
 from looper.db import scope
 from looper.db.transaction import Transaction
@@ -110,7 +110,7 @@ class Rows:
                 return [by_key[_convert(self._decoders, key)] for key in keys]
             return [by_key[key] for key in keys]
         except Exception as error:
-            if not is_undecodable(error):
+            if not self._is_undecodable(error):
                 raise
             if len(keys) == 1:
                 return [UnreadableRow(self._explain(tx, keys, error))]
@@ -145,6 +145,12 @@ class Rows:
             with Session(tx.connection, join_transaction_mode="rollback_only") as session:
                 scope.current().lend_to(session)
                 return session.scalars(query, params).all()
+
+    def _is_undecodable(self, error: Exception) -> bool:
+        """Whether an error may be the doing of one value, and has harmed nothing else."""
+        if isinstance(error, DBAPIError):
+            return self._table.dialect.is_decoding_error(error)
+        return not isinstance(error, MemoryError)
 
     def _for_custom_types(self) -> contextlib.AbstractContextManager[None]:
         surroundings = scope.current()
@@ -185,15 +191,6 @@ class Rows:
         frames = traceback.extract_tb(error.__traceback__)[-3:]
         places = ", ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in frames)
         return f"{culprit} holds a value that can't be decoded ({type(error).__name__} in {places})"
-
-
-def is_undecodable(error: Exception) -> bool:
-    """Whether an error in reading rows may be the doing of one value, and harmed nothing else."""
-    if not isinstance(error, DBAPIError):
-        return not isinstance(error, MemoryError)
-    if "too big" in str(error.orig):
-        return False  # the claim loads such a row by itself
-    return isinstance(error, DataError) or "Could not decode" in str(error.orig)
 
 
 def _is_plain(column: UserColumn, driver: Dialect) -> bool:

@@ -30,6 +30,8 @@ def zone_of(table: ReflectedTable, tx: Transaction, column: UserColumn) -> tzinf
     times = table.dialect.time_column(table.column(column), column, UTC)
     if table.spec.zone is not None or not times.naive:
         return table.spec.zone
+    if table.label == "looper_tasks":
+        return UTC  # Looper's own, which an operator may look at by name
     local, session = local_zone(), _session_zone(table, tx)
     shown = _shown_by(table, column, local, session)
     if shown is not None and shown is not UTC:

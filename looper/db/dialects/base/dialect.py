@@ -7,7 +7,7 @@ from datetime import tzinfo
 from typing import ClassVar
 
 from sqlalchemy import URL, Connection, Date, DateTime, Engine, Float, Integer, Numeric
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.db.dialects.base.catalog import Catalog
 from looper.db.dialects.base.keys import Keys
@@ -126,6 +126,10 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def error_kind(self, error: DBAPIError) -> ErrorKind: ...
+
+    def is_decoding_error(self, error: DBAPIError) -> bool:
+        """Whether it was the driver that failed, on a value that the database gave it."""
+        return isinstance(error, DataError)
 
     def require(self, name: str, oldest: tuple[int, ...]) -> None:
         version = self.engine.dialect.server_version_info or ()

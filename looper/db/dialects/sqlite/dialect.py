@@ -157,6 +157,9 @@ class SQLite(Dialect):
             return ErrorKind.MISSING
         return _KINDS.get(getattr(error.orig, "sqlite_errorcode", 0) & 0xFF, ErrorKind.UNEXPLAINED)
 
+    def is_decoding_error(self, error: DBAPIError) -> bool:
+        return "Could not decode" in str(error.orig)
+
     def time_column(self, sql: str, column: UserColumn, zone: tzinfo | None) -> TimeColumn:
         return SQLiteTimes(sql, column, zone)
 
