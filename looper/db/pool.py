@@ -222,17 +222,28 @@ class _SharedConnections:
 
 # By the engine's pool, which the variants that `execution_options` makes have in common.
 _shared: weakref.WeakKeyDictionary[Pool, _SharedConnections] = weakref.WeakKeyDictionary()
+_to_close: weakref.WeakKeyDictionary[Engine, list[_SharedConnections]] = weakref.WeakKeyDictionary()
 
 
 def _shared_by(engine: Engine) -> _SharedConnections:
     shared = _shared.get(engine.pool)
     if shared is None:
-        new = _SharedConnections(dialect_for(engine).connections)
-        shared = _shared.setdefault(engine.pool, new)
-        if shared is new:
-            # Whoever disposes of an engine may be about to drop its database.
-            event.listen(engine, "engine_disposed", lambda _: new.close_idle(), once=True)
+        shared = _shared.setdefault(
+            engine.pool, _SharedConnections(dialect_for(engine).connections)
+        )
+        if engine not in _to_close:
+            _to_close[engine] = []
+            event.listen(engine, "engine_disposed", _close_on_dispose)
+        _to_close[engine].append(shared)
     return shared
+
+
+def _close_on_dispose(engine: Engine) -> None:
+    """Its owner may be about to drop the database. By now the engine has a new pool."""
+    known = _to_close.get(engine, [])
+    for shared in known.copy():
+        shared.close_idle()
+    known[:] = [shared for shared in known if shared is _shared.get(engine.pool)]
 
 
 def _close_unwanted(opening: "futures.Future[PooledConnection]") -> None:

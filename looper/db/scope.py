@@ -95,8 +95,9 @@ class Scope:
 
     def lend_to(self, session: "Session") -> None:
         """Have a Session of Looper's filter its queries as the application's does."""
-        if self._session is not None and self._on_query:
-            session.info.update(self._session.info)
+        if self._session is not None:
+            session.info.update(self._session.info)  # listeners on the class hear it too
+        if self._on_query:
             known = internals.listeners_of(session, "do_orm_execute")
             for listener in self._on_query:
                 if listener not in known:

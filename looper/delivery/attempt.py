@@ -31,12 +31,14 @@ class Attempt:
         error: Decides the outcome, whatever the handler then does. If it is set before the
             attempt starts, the row must not run.
         released: The row is to be given back as it is.
+        nested: Its block is inside another claim's, or around one.
         claim: The `Claim` whose `with` block this is, if there is one.
     """
 
     error: BaseException | None = None
     session: "ClaimSession | None" = None
     released = False
+    nested = False
     claim: object = None
     row: UserRow
 
@@ -137,7 +139,7 @@ class Attempt:
             except Exception as refusal:
                 error = refusal
         if self.session is not None and error is not None:
-            error = self.session.excuse(error)
+            error = self.session.excuse(error, nested=self.nested)
         self.discard_writes()
         if error is None:
             return RELEASED if self.released else DELIVERED, None

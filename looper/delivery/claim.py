@@ -97,6 +97,8 @@ class Claim(Generic[R]):
             attempt.open_session()
         attempt.claim = self
         self._outer = current.get()
+        if self._outer is not None and self._outer.claim is not None:
+            attempt.nested = self._outer.nested = True
         current.set(attempt)
         row: R = attempt.row
         return row

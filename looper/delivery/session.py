@@ -13,7 +13,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import Key, UserRow
 from looper.delivery.leases import Lease
 from looper.delivery.outcome import outcome_of
-from looper.errors import Postpone
+from looper.errors import LooperError, Postpone
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import Outcome
 from looper.ledger.sql import State
@@ -51,10 +51,10 @@ class ClaimSession(Session):
 
     def get_bind(self, *_: object, **__: object) -> Connection:
         if self._held is None:
+            scope = self._lease.scope
             try:
-                self._held = self._stack.enter_context(
-                    self._ledger.transactor.application_transaction(self._lease.scope)
-                )
+                transaction = self._ledger.transactor.application_transaction(scope)
+                self._held = scope.run(self._stack.enter_context, transaction)
             except Exception as error:
                 self._connect_error = error
                 raise
@@ -81,8 +81,13 @@ class ClaimSession(Session):
         """Whether it has done nothing at all, so that dropping it is as good as closing it."""
         return not (self.used or self._held is not None or self.in_transaction())
 
-    def excuse(self, error: BaseException) -> BaseException:
-        """Turn this session's database being locked or away into a retry that costs no attempt."""
+    def excuse(self, error: BaseException, *, nested: bool = False) -> BaseException:
+        """Turn this session's database being locked or away into a retry that costs no attempt.
+
+        Among `nested` claims, the lock may be another one's, which no retry would change.
+        """
+        if nested and self._is_busy(error):
+            return error
         if error is not self._connect_error and not self._is_databases_fault(error):
             return error
         ledger = self._ledger
@@ -169,9 +174,19 @@ class ClaimSession(Session):
         entry = ledger.entries(tx, [key]).get(key)
         if entry is not None and entry.token == grant.token and entry.state != State.GONE:
             return False
+        if self._is_only_hidden():
+            raise LooperError("a row-level security policy hides the row from claim.session")
         if ledger.spec.mapper is not None and self._row in self:
             self.expunge(self._row)  # it is gone, or no longer ours: edits to it have no home
         return True
+
+    def _is_only_hidden(self) -> bool:
+        """Taken for deleted, such a row would never be marked, and be sent again for ever."""
+        ledger, key = self._ledger, self._key
+        if ledger.transactor.borrowed or not ledger.target.table.facts.hides_rows:
+            return False
+        # One that this session has deleted is locked by it.
+        return bool(ledger.run(lambda tx: ledger.sql.ops.lock(tx, [key])))
 
     def abandon(self) -> None:
         """Roll back whatever is not committed, and give the connection back."""

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DataError, DBAPIError
 
+from looper.db import scope
 from looper.db.dialects.base.ops import OVERSIZE, Oversize, Room
-from looper.db.errors import Busy, HungUp, reason
+from looper.db.errors import Busy, HungUp, Outdated, reason
 from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.errors import GiveUp
 from looper.ledger.draft import ClaimedBatch, Draft, Witness
@@ -121,13 +122,20 @@ def _choose(search: Search, tx: Transaction, draft: Draft, demand: Demand) -> No
 
 def _load(tx: Transaction, draft: Draft) -> None:
     if unread := draft.keys[len(draft.rows) :]:
-        draft.rows += draft.sql.target.rows.load(tx, unread)
+        target = draft.sql.target
+        rows = target.rows.load(tx, unread)
+        hidden = scope.current().filters_queries and UnreadableRow in map(type, rows)
+        if hidden and target.definition_now(tx) != target.definition:
+            raise Outdated("the Session's criteria have changed")
+        draft.rows += rows
 
 
-def _witness(tx: Transaction, sql: Sql) -> Witness:
+def _witness(tx: Transaction, sql: Sql) -> Witness | None:
     query = f"SELECT {sql.identity.witness} FROM {sql.table} ORDER BY {sql.key_columns[0]} DESC"
-    (row,) = tx.rows(f"{query} LIMIT 1")
-    return Witness(*row)
+    with contextlib.suppress(DataError), sql.ops.sparing_memory(tx):  # it may be oversize
+        (row,) = tx.rows(f"{query} LIMIT 1")
+        return Witness(*row)
+    return None
 
 
 def _claim_bare(

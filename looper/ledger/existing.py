@@ -28,6 +28,9 @@ def claim_existing(
         return []
     entries = sql.entries(tx, locked, window)
     free = [entry for entry in entries.values() if entry.token is None and entry.claimable]
+    # A row that bumps its own version and then kills its process must be parked in the end.
+    versioned = sql.target.table.version is not None
+    free = [entry._replace(afresh=False) if versioned and entry.deaths else entry for entry in free]
     afresh = [entry.key for entry in free if entry.afresh]
     again = [
         entry.key

@@ -162,7 +162,9 @@ class Ledger:
         with self._reopening:
             if self.sql is outdated:
                 self._open(replace(deadline, lock_wait=ORDINARY.lock_wait, silence=None), self.held)
-                log.warning("ledger.reopened", table=self.label)
+                # Criteria that hold the time change all day long.
+                same_rows = self.target.where == outdated.where
+                (log.warning if same_rows else log.debug)("ledger.reopened", table=self.label)
 
     def check_privileges(self, tx: Transaction, sql: Sql | None = None) -> None:
         """Run the statements on no rows. What fails here is no row's doing."""

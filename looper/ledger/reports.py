@@ -113,7 +113,8 @@ def _count_entries(ledger: Ledger) -> str:
         f"WHEN {_is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
     )
     return (
-        f"SELECT CASE WHEN held_until <= {sql.clock} THEN 'due' "
+        f"SELECT CASE WHEN held_until <= {sql.clock} "
+        f"THEN CASE {sql.of_row(_is_due(ledger))} WHEN 1 THEN 'due' ELSE 'scheduled' END "
         f"WHEN token IS NOT NULL THEN 'running' WHEN held_until >= {PARKED} THEN 'parked' "
         "WHEN attempts > 0 THEN 'retrying' ELSE 'scheduled' END, "
         f"{sql.of_row(moved_from)}, count(*), min(held_until) "
@@ -126,7 +127,7 @@ def _stands(ledger: Ledger) -> str:
     sql, held = ledger.sql, "_entry.token IS NOT NULL"
     return (
         f"CASE {sql.state} WHEN {State.PENDING} THEN {sql.where} AND ({held} OR NOT {sql.afresh}) "
-        f"WHEN {State.RUNNING} THEN {sql.where} WHEN {State.UNKNOWN} "
+        f"WHEN {State.RUNNING} THEN {sql.where} AND {sql.running} WHEN {State.UNKNOWN} "
         f"THEN {sql.identity.own_stage} AND ({held} OR _entry.flagged = {STRANDED}) ELSE 1 = 0 END"
     )
 

@@ -84,9 +84,10 @@ class Sql:
         unheld = f"CASE WHEN _entry.token IS NULL THEN {self.afresh} ELSE 1 = 0 END"
         self.free = f"coalesce({self.of_entry(unheld)}, 1 = 1)"
         exists = f"{self.key_columns[0]} IS NOT NULL"
-        self.claimable = (
-            f"({exists} AND {markable} AND {self.where} AND coalesce({self.due}, 1 = 1))"
-        )
+        # Another stage's worker may write the same running value, so the entry tells whose it is.
+        self.running = f"({mark.running} AND {identity.own_stage})"
+        ours = f"CASE WHEN {self.pending} OR {self.running} THEN 1 ELSE 0 END = 1"
+        self.claimable = f"({exists} AND {ours} AND {self.where} AND coalesce({self.due}, 1 = 1))"
         self.size = "0" if bare else self._size()
 
         self.ops = table.dialect.ops(
@@ -168,11 +169,16 @@ class Sql:
         unknown = f"{self.state} = {State.UNKNOWN} AND {self.identity.own_stage}"
         ours = f"{self.claimable} OR (_entry.token IS NOT NULL AND {unknown})"
         size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {self.size} END"
+        over = f"held_until <= {self.clock}"
+        if self.target.table.spec.flag and self.target.table.spec.flag.running:
+            # No scan of the table's pending rows would notice that these start afresh.
+            afresh = self.of_row(f"{self.running} AND {self.identity.afresh}")
+            over = f"({over} OR (token IS NULL AND {afresh}))"
         return (
-            f"SELECT {self.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 "
-            "WHEN deaths > 0 THEN 0 ELSE held_until END AS looper_at, "
+            f"SELECT {self.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 WHEN deaths > 0 THEN 0 "
+            f"WHEN held_until > {self.clock} THEN {self.clock} ELSE held_until END AS looper_at, "
             f"{'0' if self.bare else self.of_row(size)} "
-            f"FROM {self.ledger} _entry WHERE held_until <= {self.clock} AND {self.of_row(ours)} "
+            f"FROM {self.ledger} _entry WHERE {over} AND {self.of_row(ours)} "
             f"ORDER BY looper_at, {', '.join(self.entry_columns)} LIMIT :limit"
         )
 

@@ -121,8 +121,7 @@ class _Plan:
             self.result.stranded[entry.key] = stranded.explain(self._ledger, entry)
         elif kind is Kind.RELEASED:
             self._release(entry)
-        elif kind is not Kind.FAILED and self._is_new(entry):
-            # A failure keeps its backoff, or a handler that notes it in the row would spin.
+        elif self._is_new(entry, kind):
             log.info(
                 "row.replaced", table=self._ledger.label, key=self._ledger.public_key(entry.key)
             )
@@ -170,10 +169,13 @@ class _Plan:
         if entry.afresh or self._ledger.sql.identity.untimed or _is_overwritten(entry):
             self._noted.append(entry.key)
 
-    def _is_new(self, entry: Entry) -> bool:
-        if self._ledger.target.table.version is not None:
-            return entry.restamped
-        return self._holds_outside(entry, _looks_new)
+    def _is_new(self, entry: Entry, kind: Kind) -> bool:
+        versioned = self._ledger.target.table.version is not None
+        if kind is Kind.DELIVERED:
+            return entry.restamped if versioned else self._holds_outside(entry, _looks_new)
+        # A handler that notes its failure in the row must not cancel the wait, or it would spin.
+        # Only a new creation time is no such note.
+        return not versioned and self._holds_outside(entry, lambda each: each.restamped)
 
     def _holds_outside(self, entry: Entry, test: Callable[[Entry], bool]) -> bool:
         """Whether `test` holds, leaving out what the handler wrote in this transaction."""

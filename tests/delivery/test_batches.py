@@ -5,9 +5,9 @@ import gc
 
 import pytest
 
-from looper import Backoff, GiveUp, Outbox, Postpone, next_for_delivery
-from tests.support import eventually, keys
-from tests.table.support import engine_for
+from looper import Backoff, GiveUp, LooperError, Outbox, Postpone, next_for_delivery
+from tests.support import effects, eventually, keys
+from tests.table.support import engine_for, refuse_mark
 
 OUTBOX = Outbox("mailings", backoff=Backoff(first=3600))
 BRIEF = Outbox("mailings", lease=1)
@@ -126,3 +126,23 @@ def test_claims_in_a_reference_cycle_come_back_with_no_collection(db):
         gc.callbacks.remove(note)
         gc.set_threshold(*thresholds)
     assert collections == []
+
+
+def test_one_refused_mark_does_not_fail_the_claims_around_it(db):
+    db.add(3)
+    refuse_mark(db, 3)
+    claims = next_for_delivery(db.engine, OUTBOX, limit=3)
+    with pytest.raises(LooperError, match="mark was refused"), all_entered(claims):
+        pass
+    assert (db.delivered(), OUTBOX.status(db.engine).parked) == ([1, 2], 1)
+
+
+@pytest.mark.only("sqlite")
+def test_claims_whose_sessions_lock_each_other_out_spend_their_attempts(db):
+    db.add(2)
+    with engine_for(db.url, connect_args={"timeout": 0.01}) as engine:
+        claims = next_for_delivery(engine, OUTBOX, limit=2)
+        with pytest.raises(Exception, match="locked"), all_entered(claims):
+            for claim in claims:
+                claim.session.execute(effects.insert().values(mailing_id=claim.key))
+        eventually(lambda: OUTBOX.status(db.engine).retrying == 2)

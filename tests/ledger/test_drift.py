@@ -85,3 +85,15 @@ def test_an_index_created_under_a_running_worker_is_noticed(empty, logs):
         db.add()
         eventually(lambda: not db.pending())
     assert len(logs("ledger.reopened")) == 1
+
+
+def test_a_rival_column_added_under_a_worker_makes_no_row_run_twice(empty):
+    create(empty, "invoice", "{id}")
+    create(empty, "invoice_reminder", "{id}, scheduled_at {time}, sent_at {time}")
+    insert(empty, "invoice_reminder", 2, scheduled_at=PAST)
+    outbox = Outbox("invoice_reminder", delivered_at="sent_at", timezone="UTC")
+    with next_for_delivery(empty.engine, outbox)[0]:
+        empty.execute("ALTER TABLE invoice ADD reminder_sent_at INT")
+        assert send_all(empty.url, outbox) == [2]
+    assert not next_for_delivery(empty.engine, outbox)
+    assert empty.column("SELECT count(sent_at) FROM invoice_reminder") == [2]

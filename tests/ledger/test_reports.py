@@ -2,7 +2,7 @@
 
 import pytest
 
-from looper import Backoff, GiveUp, Outbox, Postpone, next_for_delivery
+from looper import Backoff, GiveUp, Outbox, Postpone, Status, next_for_delivery
 from tests.support import mailings, utc
 from tests.table.support import raising, send_all
 
@@ -67,3 +67,12 @@ def test_every_undelivered_row_is_in_one_state(db):
         assert sum(found.values()) == len(db.pending()) == 9
     assert found.pop("filtered") + found.pop("unscheduled") == 3
     assert found == {"due": 1, "scheduled": 2, "running": 1, "retrying": 1, "parked": 1}
+
+
+def test_a_failed_row_that_moved_itself_to_tomorrow_is_not_due(db):
+    db.add()
+    with (claim := next_for_delivery(db.engine, "mailings")[0]):
+        db.edit(1, scheduled_at=utc(86400))
+        claim.fail("no")
+    db.expire()
+    assert Outbox("mailings").status(db.engine) == Status(0, 1, 0, 0, 0, lag=0)

@@ -78,14 +78,14 @@ def test_rows_of_any_type_and_size_are_as_sqlalchemy_reads_them(empty, limit, re
 @pytest.mark.parametrize("body", ["edited", "", None])
 def test_a_row_edited_between_the_scan_and_the_claim_is_sent_as_edited(db, monkeypatch, body):
     db.add(body="" if body is None else "first")
-    find = LedgerOps.find
+    insert_entries = LedgerOps.insert_entries
 
-    def find_then_edit(*args):
-        found = find(*args)
-        db.edit(1, body=body)
-        return found
+    def edit_then_insert(ops, tx, keys, *more):
+        if keys:
+            db.edit(1, body=body)
+        return insert_entries(ops, tx, keys, *more)
 
-    monkeypatch.setattr(LedgerOps, "find", find_then_edit)
+    monkeypatch.setattr(LedgerOps, "insert_entries", edit_then_insert)
     with next_for_delivery(db.engine, "mailings")[0] as row:
         assert row.body == body
 

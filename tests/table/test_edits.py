@@ -7,10 +7,12 @@ import pytest
 from sqlalchemy import Column, Integer, Text
 from sqlalchemy.orm import DeclarativeBase, Session
 
-from looper import Backoff, ConfigError, GiveUp, Outbox, Worker, next_for_delivery
+from looper import Backoff, ConfigError, GiveUp, Outbox, Postpone, Worker, next_for_delivery
 from tests.django.conftest import django_database
+from tests.internals import let_all_lapse
 from tests.support import Time
 from tests.table.support import (
+    FUTURE,
     LATER,
     PAST,
     create,
@@ -231,9 +233,29 @@ class TestVersion:
         send_all(pages.engine, Outbox("pages", version="revision", timezone="UTC"), bump)
         assert (seen, marked(pages, "pages")) == ([1, 2, 3, 4, 5, 6], [1])
 
+    @pytest.mark.parametrize("error", [Postpone(3600), GiveUp(), ValueError()], ids=repr)
+    def test_a_bump_by_an_attempt_that_fails_does_not_end_its_wait(self, pages, error):
+        def bump_and_fail(row):
+            update(pages, "pages", 1, revision=row.revision + 1)
+            if row.revision < 5:
+                raise error
+
+        outbox = Outbox("pages", version="revision", timezone="UTC", max_attempts=1)
+        assert send_all(pages.engine, outbox, bump_and_fail) == [1]
+
+    def test_a_bump_before_a_death_does_not_cancel_the_attempt(self, pages):
+        outbox = Outbox("pages", version="revision", timezone="UTC")
+        with next_for_delivery(pages.engine, outbox)[0]:
+            update(pages, "pages", 1, revision=2)
+            let_all_lapse()
+        for _ in range(2):  # the lease, and then the grace
+            pages.execute("UPDATE looper_pages_delivered_at SET held_until = 0")
+            claims = next_for_delivery(pages.engine, outbox)
+        assert [claim.attempt for claim in claims] == [2]
+
     def test_no_other_change_makes_it_run_again(self, pages):
         def rewrite(row):
-            update(pages, "pages", 1, body="b", created_at=LATER, scheduled_at=LATER)
+            update(pages, "pages", 1, body="b", created_at=LATER, scheduled_at=FUTURE)
 
         outbox = Outbox("pages", version="revision", timezone="UTC")
         assert send_all(pages.engine, outbox, rewrite) == [1] == marked(pages, "pages")

@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from looper import Backoff, Flag, Outbox, Worker, current_claim
+from looper import Backoff, Flag, GiveUp, Outbox, Worker, current_claim
+from looper.ledger import ledger
 from tests.support import eventually
-from tests.table.support import PAST, create, drain, insert, raising, send_all, update
+from tests.table.support import LATER, PAST, create, drain, insert, raising, send_all, update
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def test_a_running_row_is_recovered_after_a_crash(jobs, spawn):
     script = """
         import os, sys
         from sqlalchemy import create_engine, text
-        from looper import Flag, Outbox, next_for_delivery
+        from looper import Flag, GiveUp, Outbox, next_for_delivery
 
         engine = create_engine(sys.argv[1])
         flag = Flag("state", pending="new", running="working", done="done")
@@ -161,3 +162,37 @@ def test_a_mark_whose_unsent_rows_hold_a_zero_date_is_written_as_a_time(empty, c
     recent = "SELECT id FROM posts WHERE delivered_at > NOW() - INTERVAL 1 DAY ORDER BY id"
     assert empty.column(recent) == [1, 3]
     assert send_all(empty.engine, table) == []
+
+
+def test_a_step_leaves_alone_a_running_row_that_failed_at_another_step(jobs):
+    send_all(jobs.engine, outbox(3600, running="working"), working(jobs, raising(ValueError)))
+    jobs.execute("UPDATE looper_jobs_state SET held_until = 0")
+    flag = Flag("state", pending="done", done="shipped", running="working")
+    next_step = Outbox("jobs", scheduled_at=None, delivered=flag)
+    assert (send_all(jobs.engine, next_step), next_step.retry(jobs.engine, all=True)) == ([], 0)
+    assert states(jobs) == ["working"] * 3
+
+
+def test_a_parked_running_row_starts_afresh_when_it_is_rescheduled(empty):
+    create(empty, "jobs", "{id}, state VARCHAR(20), scheduled_at {time}")
+    insert(empty, "jobs", 2, state="new", scheduled_at=PAST)
+    flag = Flag("state", pending="new", done="done", running="working")
+    timed = Outbox("jobs", delivered=flag, timezone="UTC")
+    send_all(empty.engine, timed, working(empty, raising(GiveUp)))
+    update(empty, "jobs", 2, scheduled_at=LATER)
+    assert (send_all(empty.engine, timed), states(empty)) == ([2], ["working", "done"])
+
+
+def test_a_row_cancelled_in_flight_is_retried_only_by_its_key(jobs):
+    send_all(jobs.engine, outbox(), working(jobs, state="cancelled"))
+    assert (outbox().retry(jobs.engine, all=True), outbox().retry(jobs.engine, 2)) == (0, 1)
+    assert states(jobs) == ["cancelled", "new", "cancelled"]
+
+
+def test_the_first_zero_mark_is_noticed_by_a_running_worker(empty, monkeypatch):
+    monkeypatch.setattr(ledger, "_DEFINITION_SECONDS", 0.1)
+    create(empty, "jobs", "{id}, sent_at BIGINT")
+    table = Outbox("jobs", scheduled_at=None, delivered_at="sent_at")
+    with Worker(empty.engine, table, deliver=id, sleep=0.05).background():
+        insert(empty, "jobs", sent_at=0)
+        eventually(lambda: empty.column("SELECT sent_at FROM jobs") != [0])

@@ -165,3 +165,15 @@ def test_a_domain_over_a_time_with_a_zone_holds_instants(empty, base):
     assert empty.column(
         "SELECT id FROM alarms WHERE now() - delivered_at BETWEEN '-1 min' AND '5 min'"
     ) == [1]
+
+
+def test_a_default_that_is_shifted_from_the_present_shows_no_zone(empty, spawn):
+    default = empty.pick(
+        sqlite="datetime('now', '+9 hours')",
+        postgresql="now() + interval '9 hours'",
+        mariadb="CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', '+09:00')",
+    )
+    create(
+        empty, "alarms", f"{{id}}, scheduled_at {{time}} DEFAULT ({default}), delivered_at {{time}}"
+    )
+    assert 'timezone="UTC"' in spawn(DRAIN, empty.url, env={"TZ": NEW_YORK}).ends()

@@ -3,10 +3,11 @@
 import asyncio
 import sys
 import threading
+import tracemalloc
 
 import pytest
 
-from looper import Backoff, Outbox, Worker
+from looper import Backoff, Outbox, Worker, next_for_delivery
 from tests.support import eventually
 from tests.table.support import drain, refuse_mark
 
@@ -90,7 +91,7 @@ def test_a_plain_handler_that_raises_a_cancellation_fails_its_row(db):
     assert db.delivered() == [1, 3] and "CancelledError" in failures(db)[2]
 
 
-def add_large(db, megabytes):
+def add_large(db, megabytes, key=2):
     """Four rows, of which the second is large."""
     size = megabytes * 1_000_000
     body = db.pick(sqlite=f"hex(zeroblob({size // 2}))") or f"repeat('0', {size})"
@@ -99,7 +100,7 @@ def add_large(db, megabytes):
         db.server.admin("SET GLOBAL max_allowed_packet = 268435456")
         db.engine.dispose()
     db.add(4)
-    db.execute(f"UPDATE mailings SET body = {body} WHERE id = 2")
+    db.execute(f"UPDATE mailings SET body = {body} WHERE id = {key}")
 
 
 def only_the_large_row_is_parked(db):
@@ -129,7 +130,7 @@ def test_a_row_too_large_for_the_memory_is_parked_by_key(db, spawn):
 KILLED = """
     import os, sys
     from sqlalchemy import Column, DateTime, Integer, MetaData, Table, Text, TypeDecorator
-    from looper import Backoff, Outbox, Worker
+    from looper import Backoff, Outbox, Worker, next_for_delivery
 
     class Body(TypeDecorator):
         impl = Text
@@ -161,6 +162,18 @@ def test_a_row_that_kills_the_process_as_it_is_loaded_is_parked_by_key(db, spawn
         if only_the_large_row_is_parked(db):
             break
     assert (db.delivered(), list(failures(db))) == ([1, 3, 4], [2])
+
+
+@pytest.mark.only("sqlite")
+def test_a_large_last_row_is_not_read_when_others_are_claimed(db):
+    add_large(db, 30, key=4)
+    tracemalloc.start()
+    try:
+        claims = next_for_delivery(db.engine, "mailings", limit=3)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(claims) == 3 and peak < 10e6
 
 
 def test_a_slow_alert_about_a_refused_mark_holds_up_no_other_mark(db):
