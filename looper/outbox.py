@@ -50,7 +50,10 @@ class Outbox(Spec[R]):
         return inspect(self, db, lambda ledger, tx: reports.failures(ledger, tx, keys, limit))
 
     def retry(self, db: Database, *keys: Value, all: bool = False) -> int:
-        """Make these rows, or with `all=True` every failed one, start afresh. Returns how many."""
+        """Make these rows, or with `all=True` every failed one, start afresh. Returns how many.
+
+        `all` leaves out a row whose flag has a value that may mean "cancelled". Give its key.
+        """
         if all and keys:
             raise ConfigError("give retry() either keys or all=True, not both")
         return inspect(

@@ -98,8 +98,9 @@ def _count_rows(ledger: Ledger) -> list[str]:
             ("unscheduled", "scheduled", "count(*)", f"{ours} AND {schedule.sql} IS NULL")
         )
     if ledger.spec.flag and ledger.spec.flag.running:
-        running = f"FROM {sql.table} WHERE {ledger.target.mark.running} AND {sql.where}"
-        counts.append(("running", "", "count(*)", running))
+        running = f"FROM {sql.table} WHERE {ledger.target.mark.running}"
+        counts.append(("filtered", "", "count(*)", running))
+        counts.append(("running", "filtered", "count(*)", f"{running} AND {sql.where}"))
     return [f"SELECT '{to}', '{out_of}', {n}, 0e0 + NULL {rows}" for to, out_of, n, rows in counts]
 
 

@@ -80,9 +80,8 @@ def test_a_search_path_set_for_each_transaction_chooses_the_table(db, engine, ho
     assert (len(marked(db, "acme.mailings")), db.delivered()) == (1, [])
 
 
-@postgresql
-@each_hook
-def test_row_level_security_shows_looper_the_tenants_rows(db, hook):
+def tenants_url(db):
+    """Put `mailings` under a policy, with a row for each of two tenants."""
     role = f"u{db.name}"
     db.add(recipient="other", body="theirs")
     db.add(recipient="acme", body="ours")
@@ -94,10 +93,40 @@ def test_row_level_security_shows_looper_the_tenants_rows(db, hook):
         "CREATE POLICY tenant ON mailings USING (recipient = current_setting('app.tenant', true))",
     ):
         db.execute(statement)
-    with engine_for(make_url(db.url).set(username=role)) as engine:
+    return make_url(db.url).set(username=role)
+
+
+@postgresql
+@each_hook
+def test_row_level_security_shows_looper_the_tenants_rows(db, hook):
+    with engine_for(tenants_url(db)) as engine:
         bind = listening(engine, hook, "SET LOCAL app.tenant = 'acme'")
         assert Outbox("mailings").status(bind).due == 1
         assert (by_worker(bind, "mailings"), db.delivered()) == (["ours"], [2])
+
+
+@postgresql
+@each_hook
+def test_a_claims_session_has_the_tenant_too(db, hook):
+    def write(row):
+        current_claim().session.execute(text("UPDATE mailings SET body = 'sent'"))
+
+    with engine_for(tenants_url(db)) as engine:
+        bind = listening(engine, hook, "SET LOCAL app.tenant = 'acme'")
+        assert send_all(bind, "mailings", write) == [2] == db.delivered()
+    assert db.column("SELECT body FROM mailings ORDER BY id") == ["theirs", "sent"]
+
+
+@postgresql
+def test_a_row_that_is_hidden_from_the_claims_session_is_not_taken_for_deleted(db):
+    def change_tenant(row):
+        current_claim().session.execute(text("SET LOCAL app.tenant = 'other'"))
+
+    with engine_for(tenants_url(db)) as engine:
+        bind = listening(engine, "begin", "SET LOCAL app.tenant = 'acme'")
+        assert send_all(bind, "mailings", change_tenant) == [2]
+        (failure,) = Outbox("mailings").failed(bind)
+    assert "policy hides the row" in failure.error
 
 
 @servers
@@ -155,6 +184,25 @@ def test_a_row_that_loader_criteria_hide_is_filtered_and_not_sent(db, engine, sc
         assert deliver(sessions, Mailing) == ["restored"]
     finally:
         event.remove(target, "do_orm_execute", hide_deleted)
+
+
+def test_a_worker_follows_criteria_that_change_and_fails_no_row_for_it(db, engine):
+    db.add(body="kept")
+    db.add(body="withdrawn")
+    db.add(body="kept")
+    hidden = ["deleted"]
+    sessions = sessionmaker(engine)
+
+    @event.listens_for(sessions, "do_orm_execute")
+    def hide(state):
+        criteria = with_loader_criteria(Mailing, Mailing.body.not_in(list(hidden)))
+        state.statement = state.statement.options(criteria)
+
+    def withdraw(row):
+        hidden.append("withdrawn")
+
+    assert send_all(sessions, Mailing, withdraw, rate=5) == [1, 3]
+    assert (db.entries(), Outbox(Mailing).status(sessions).filtered) == ([], 1)
 
 
 @postgresql

@@ -196,3 +196,10 @@ def test_the_first_zero_mark_is_noticed_by_a_running_worker(empty, monkeypatch):
     with Worker(empty.engine, table, deliver=id, sleep=0.05).background():
         insert(empty, "jobs", sent_at=0)
         eventually(lambda: empty.column("SELECT sent_at FROM jobs") != [0])
+
+
+def test_a_running_row_outside_where_is_counted_as_filtered(jobs):
+    update(jobs, "jobs", 1, state="working")
+    flag = Flag("state", pending="new", running="working", done="done")
+    status = Outbox("jobs", scheduled_at=None, delivered=flag, where="id > 1").status(jobs.engine)
+    assert (status.filtered, status.running, status.due) == (1, 0, 2)

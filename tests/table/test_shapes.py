@@ -96,3 +96,17 @@ def test_a_large_json_value_in_a_table_with_no_index_is_delivered(empty):
     outbox = Outbox("events", timezone="UTC")
     send_all(empty.engine, outbox, measure)
     assert (sizes, marked(empty, "events")) == ([10, 1_000_000, 10], [1, 2, 3])
+
+
+@pytest.mark.only("mariadb")
+@pytest.mark.parametrize(("stored", "sent"), [("latin1", "utf8mb4"), ("utf8mb4", "latin1")])
+def test_a_composite_key_may_hold_text_in_another_character_set(empty, stored, sent):
+    empty.execute(
+        f"CREATE TABLE jobs (tenant VARCHAR(9) CHARSET {stored}, id INT, delivered_at DATETIME, "
+        "PRIMARY KEY (tenant, id))"
+    )
+    empty.execute("INSERT INTO jobs (tenant, id) VALUES ('é', 1), ('é', 2), ('ö', 1), ('ö', 2)")
+    outbox = Outbox("jobs", scheduled_at=None, where="NOT (tenant = 'ö' AND id = 2)")
+    sent = send_all(f"{empty.url}?charset={sent}", outbox, concurrency=4)
+    assert sorted(sent) == [("é", 1), ("é", 2), ("ö", 1)]
+    assert empty.execute("SELECT tenant, id FROM jobs WHERE delivered_at IS NULL") == [("ö", 2)]

@@ -8,6 +8,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateColumn, CreateIndex, CreateTable
 
 from looper.db.dialects.base.catalog import Catalog, SessionZone, TableFacts
+from looper.db.dialects.mysql.ops import CONVERTED
 from looper.db.dialects.mysql.times import EPOCH
 from looper.db.transaction import Transaction, unescape
 from looper.db.types import UserColumn
@@ -16,6 +17,10 @@ from looper.errors import ConfigError
 _NO_SUCH_INDEX = 1176
 _NO_SUCH_TABLE = 1146
 _NO_RIGHTS_ON_TABLE = 1142  # which it also says of one that does not exist
+
+
+def _encoding(collation: str) -> str:
+    return "utf8" if collation.startswith("utf8") else collation.partition("_")[0]
 
 
 def error_code(error: DBAPIError) -> int:
@@ -38,10 +43,12 @@ class MySQLCatalog(Catalog):
             "WHERE table_schema = coalesce(:schema, database()) AND table_name = :name",
             {"schema": table.schema, "name": table.name},
         )
+        ours = _encoding(tx.scalar("SELECT @@collation_connection"))
         for name, collation, _ in columns:
             # The ledger's key must compare as the table's does, whatever the database's default.
             if name in table.c and isinstance(kind := table.c[name].type, String):
                 kind.collation = collation
+                table.c[name].info[CONVERTED] = _encoding(collation) != ours
         rewritten = {name for name, _, extra in columns if "on update" in str(extra).lower()}
         return TableFacts(table.schema, frozenset(rewritten), index_hint=self._hint(tx, table))
 

@@ -1,5 +1,6 @@
 """On MariaDB and MySQL, a statement locks whatever it reads, so each must go by an index."""
 
+import functools
 from collections.abc import Collection, Sequence
 
 from looper.db.dialects.base.keys import Keys
@@ -9,15 +10,30 @@ from looper.db.transaction import Transaction, cursor_of, driver_of
 from looper.db.types import Key, Params
 
 _COPIED_BYTES = 2000  # a copy may never be used
+CONVERTED = "looper_converted"  # in a column's `info`: its character set is not the connection's
 
 
 class MySQLKeys(Keys):
     def among(self, columns: Sequence[str]) -> str:
-        return f"({', '.join(columns)}) IN :{self.name}"
+        if not self._converted:
+            return f"({', '.join(columns)}) IN :{self.name}"
+        # MariaDB converts no text in a list of tuples. The lists of parts keep the index in use.
+        parts = [f"{column} IN :{self.name}_{n}" for n, column in enumerate(columns)]
+        exact = [
+            f"CAST(CAST({column} AS CHAR) AS BINARY)" if key.info.get(CONVERTED) else column
+            for column, key in zip(columns, self.columns, strict=True)
+        ]
+        return f"({' AND '.join(parts)} AND ({', '.join(exact)}) IN :{self.name})"
 
     def bind(self, keys: Collection[Key]) -> Params:
         nothing = (None,) * len(self.columns) if self.composite else None
-        return {self.name: tuple(keys) or (nothing,)}  # both drivers write a tuple as (a, b, ...)
+        listed = tuple(keys) or (nothing,)  # both drivers write a tuple as (a, b, ...)
+        parts = zip(*listed, strict=True) if self._converted else ()
+        return {self.name: listed} | {f"{self.name}_{n}": part for n, part in enumerate(parts)}
+
+    @functools.cached_property
+    def _converted(self) -> bool:
+        return self.composite and any(key.info.get(CONVERTED) for key in self.columns)
 
 
 class MySQLOps(LedgerOps):
