@@ -62,6 +62,7 @@ def test_status_counts_each_row_once_and_names_the_holder(db, table):
     assert 300 <= found.pop("lag") < 400
     holder = f"{socket.gethostname()[:60]}:{os.getpid()}"
     counts = {"due": 3, "scheduled": 3, "running": 1, "retrying": 1, "parked": 1}
+    assert (found.pop("unscheduled"), found.pop("filtered")) == (1, 0)
     assert found == {"table": "mailings", **counts, "holders": {holder: [6]}, "missing_index": None}
     assert f"{holder}: 6" in table("status")
     only = table("status", "--json", "--where", "id < 3")
@@ -122,7 +123,7 @@ def test_failed_lists_rows_and_retry_starts_them_afresh(db, table):
         ["3", "1", "parked"],
         ["1", "1", "retry"],
     ]
-    assert lines[2].endswith(r"ValueError: full \x1b[31m")
+    assert lines[2].endswith(r"ValueError: full \x1b[31m\nmore")
     assert "first 1" in table("failed", "--limit", "1")
     assert "raise error" in (whole := table("failed", "1")) and "never" not in whole
     assert [row["key"] for row in table("failed", "--json")] == [2, 3, 1]
@@ -213,9 +214,9 @@ def test_a_wrong_column_is_answered_with_the_commands_own_options(db, table):
     assert "--scheduled-at" not in table("status", name="nothing", status=1)
 
 
-def test_retry_says_that_a_corrected_row_needs_none(db, table):
+def test_retry_says_that_a_rescheduled_row_needs_none(db, table):
     db.add(body="wrong")
     settle(db, GiveUp("no"))
-    db.edit(1, body="right")
-    assert "edited starts afresh" in table("retry", "1", status=1)
+    db.edit(1, scheduled_at=utc(-1))
+    assert "rescheduled starts afresh" in table("retry", "1", status=1)
     assert deliver_all(db, "mailings") == [1]

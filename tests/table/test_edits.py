@@ -333,11 +333,18 @@ class TestKeysThatSQLiteMayReuse:
         assert send_all(empty.engine, outbox, self.scrub(empty)) == [1, 2, 3]
         assert marked(empty, "notes") == [1, 2, 3]
 
-    def test_with_no_time_only_the_highest_parked_row_starts_afresh(self, empty):
+    @pytest.mark.parametrize(
+        ("overwritten", "sent"),
+        # The last is just what emptying the table and adding three notes would leave.
+        [("1, 2", []), ("3", [3]), ("1, 2, 3", [1, 2, 3])],
+    )
+    def test_with_no_time_a_parked_row_starts_afresh_unless_a_higher_one_is_intact(
+        self, empty, overwritten, sent
+    ):
         outbox = self.make(empty)
         send_all(empty.engine, outbox, raising(GiveUp, "no"))
-        empty.execute("UPDATE notes SET body = 'another'")
-        assert send_all(empty.engine, outbox) == [3]
+        empty.execute(f"UPDATE notes SET body = 'another' WHERE id IN ({overwritten})")
+        assert send_all(empty.engine, outbox) == sent
 
     def test_with_whole_seconds_a_parked_row_stays_parked(self, empty):
         outbox = self.make(empty, "2020-01-02 03:04:05")
