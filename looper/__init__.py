@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from looper.schedule.scheduler import Scheduler as Scheduler
     from looper.schedule.timing import cron as cron
     from looper.schedule.timing import every as every
-    from looper.table.spec import Flag as Flag
+    from looper.table.delivered import Clear as Clear
+    from looper.table.delivered import Delete as Delete
+    from looper.table.delivered import Flag as Flag
     from looper.tasks.at import AtError as AtError
     from looper.tasks.offloading import offload as offload
     from looper.tasks.registry import task as task
@@ -41,10 +43,12 @@ _HOMES = {
     "Backoff": "backoff",
     "Claim": "delivery.claim",
     "ClaimLost": "errors",
+    "Clear": "table.delivered",
     "ConfigError": "errors",
     "Counts": "delivery.holder",
+    "Delete": "table.delivered",
     "Failure": "ledger.reports",
-    "Flag": "table.spec",
+    "Flag": "table.delivered",
     "GiveUp": "errors",
     "Looper": "loop",
     "LooperError": "errors",

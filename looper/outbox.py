@@ -29,9 +29,12 @@ class Outbox(Spec[R]):
     Args:
         table: A name (`schema.name` works), a `Table` or an ORM class.
         scheduled_at: The column that says when a row is due. None if rows are due at once.
-        delivered_at: The column that is NULL until Looper writes the time of delivery to it.
-            By default `delivered_at`.
-        delivered: A `Flag`, in place of `delivered_at`.
+        delivered_at: The column that Looper writes the time of delivery to. Without `delivered`,
+            it is NULL until then, and is called `delivered_at` by default.
+        delivered: A `Flag`, `Delete()` or `Clear()`, where it is not a time that marks a row.
+        null_is_due: A NULL `scheduled_at` means now. By default it means not scheduled.
+        order_by: The columns that order due rows ahead of their time, as in `"priority desc"`.
+        key: The column or columns of a unique index, if the table has no primary key.
         where: Deliver only rows that match this SQL text or SQLAlchemy expression.
         timezone: The zone of times that are stored without one, as a name or an offset. By
             default, the one that the column's default shows.
@@ -67,8 +70,9 @@ class Outbox(Spec[R]):
             raise ConfigError(
                 f"table {self.table!r} is not in this metadata; declare it before calling ledger()"
             )
-        keys = columns.key_columns(table, columns.schedule_column(self, table))
-        name = names.name_in_metadata(table.metadata, table, columns.mark_column(self, table).name)
+        keys = columns.key_columns(self, table, columns.unique_keys(table))
+        mark = columns.mark_name(columns.mark_column(self, table))
+        name = names.name_in_metadata(table.metadata, table, mark)
         return ledger_table(metadata, name, table, table.schema, keys)
 
 

@@ -86,7 +86,7 @@ def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
     ledger, counts, holders = _Named(words, described, keys=False).inspect(
         lambda ledger, tx: (ledger, vars(reports.status(ledger, tx)), reports.holders(ledger, tx))
     )
-    index = None if ledger.target.table.indexed else f"{ledger.target.index_ddl()};"
+    index = None if ledger.target.indexes.sufficient else f"{ledger.target.index_ddl()};"
     if as_json:
         return say_json(
             {"table": ledger.label, **counts, "holders": holders, "missing_index": index}
@@ -171,7 +171,7 @@ def schema(words: Sequence[str], as_json: bool, **described: Given) -> None:
     if as_json:
         return say_json(ddl | {"trigger": trigger})
     click.echo(f"-- The ledger. A worker creates it if it may.\n{ddl['ledger']};\n")
-    known = " The table has one that serves already." if target.table.indexed else ""
+    known = " The table has one that serves already." if target.indexes.sufficient else ""
     click.echo(f"-- The index that finds due rows.{known}\n{ddl['index']};")
     if trigger:
         click.echo(f"\n-- Optional: wakes workers as soon as a row arrives.\n{trigger};")
@@ -216,7 +216,7 @@ class _Named:
 
 def _described(given: dict[str, str]) -> tuple["Outbox[Any]", str]:
     from looper.outbox import Outbox
-    from looper.table.spec import Flag
+    from looper.table.delivered import Flag
 
     db = given.get("db") or os.environ.get("LOOPER_DB")
     if not db or "table" not in given:

@@ -44,9 +44,14 @@ class TimeColumn(abc.ABC):
         """SQL that turns a position back into a value of the column."""
         return position
 
-    def differs_from(self, position: str) -> str:
-        """SQL for whether a position, or -1 for NULL, stands for another time than the column."""
-        return f"{position} <> coalesce({self.position}, -1)"
+    @property
+    def seen(self) -> str:
+        """SQL for the time as a ledger entry keeps it."""
+        return self.position
+
+    def differs_from(self, seen: str) -> str:
+        """SQL for whether that, or -1 for NULL, stands for another time than the column."""
+        return f"{seen} <> coalesce({self.seen}, -1)"
 
     @property
     def passed(self) -> str:
@@ -70,6 +75,10 @@ class TimeColumn(abc.ABC):
     def needs_zone(self, sample: Sampler) -> bool:
         """Whether the column can't be read without knowing a zone."""
         return self.naive
+
+    def holds_no_times(self, sample: Sampler) -> bool:
+        """Whether its values show that it is not a column of times after all."""
+        return False
 
     def spelt_like(self, example: Value) -> tuple[str, Params]:
         """A quick condition that holds only for values with the example's spelling."""

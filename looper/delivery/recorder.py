@@ -254,8 +254,12 @@ class Recorder:
                 self.failures.report(self._ledger.public_key(key), result.instead[key])
             elif key in result.stranded:
                 written[key] = Outcome(Kind.PARKED)
-                if outcome.error:  # its failure has been told of
+                if outcome.kind is Kind.PARKED:  # that has been told of
                     del result.stranded[key]
+                else:
+                    attempt = lease.attempts.get(key, 1)
+                    parked = Outcome(Kind.PARKED, attempt, error=result.stranded[key])
+                    self.failures.report(self._ledger.public_key(key), parked)
             elif key not in result.busy and key not in result.lost:
                 written[key] = outcome
         return written

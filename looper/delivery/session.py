@@ -17,7 +17,7 @@ from looper.errors import LooperError, Postpone
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import Outcome
 from looper.ledger.sql import State
-from looper.ledger.write import Grant, SettleResult, write_outcomes
+from looper.ledger.write import Grant, MarkIgnored, SettleResult, is_refusal, write_outcomes
 
 
 class ClaimSession(Session):
@@ -152,13 +152,28 @@ class ClaimSession(Session):
             if not self._lock_row(tx, grant):
                 return SettleResult(busy={key})
             self.commit()
-            result = write_outcomes(ledger, tx, {key: outcome}, {key: grant}, own_edits=True)
+            result = SettleResult()
+            try:
+                result = write_outcomes(ledger, tx, {key: outcome}, {key: grant}, own_edits=True)
+            except (DBAPIError, MarkIgnored) as error:
+                if not is_refusal(ledger, error):
+                    raise
+                result.refuse_mark(ledger, key, error)
             if result.busy:
                 raise Busy("another transaction has locked the row")
             if not (result.lost or result.instead):
-                super().close()
-                self._stack.close()
+                self._commit_all(result)
         return result
+
+    def _commit_all(self, result: SettleResult) -> None:
+        super().close()
+        try:
+            self._stack.close()
+        except DBAPIError as error:
+            # A deferred foreign key refuses a delete only now.
+            if self._ledger.target.mark.assignments or not is_refusal(self._ledger, error):
+                raise
+            result.refuse_mark(self._ledger, self._key, error)
 
     def _lock_row(self, tx: Transaction, grant: Grant) -> bool:
         """Before the flush, which would wait for the lock. False if someone else has it."""

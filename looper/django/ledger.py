@@ -9,7 +9,7 @@ from django.db.models import Model
 from looper.django.connections import borrow
 from looper.django.outboxes import outbox
 from looper.outbox import inspect
-from looper.table.spec import Flag
+from looper.table.delivered import Flag
 
 
 class CreateLedger(Operation):

@@ -28,7 +28,8 @@ from looper.django.connections import Wrapper, alias_of, wrapper_for
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.outbox import Outbox
-from looper.table.spec import Flag, Reader
+from looper.table.delivered import Flag
+from looper.table.spec import Reader
 
 M = TypeVar("M", bound=Model)
 

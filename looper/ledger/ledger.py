@@ -92,7 +92,7 @@ class Ledger:
         """The target with whichever ledger has its entries, until a worker has moved them."""
         table, ledger = target.table, target.ledger
         has_table = functools.partial(table.dialect.catalog.has_table, tx.connection, ledger.schema)
-        usual = names.usual_name(table.label, table.delivered.name)
+        usual = names.usual_name(table.label, table.mark_name)
         self.exists = has_table(ledger.name)
         if self.exists or ledger.name == usual or not has_table(usual):
             return target
@@ -107,7 +107,7 @@ class Ledger:
                 sql.ops.insert_entries(tx, keys, params)
 
         target = sql.target
-        usual = names.usual_name(target.table.label, target.table.delivered.name)
+        usual = names.usual_name(target.table.label, target.table.mark_name)
         if target.ledger.name != usual:
             names.take_unshared_ledger(self.transactor, target.ledger, usual, target.mark.stage)
         tables.ensure(self.transactor, target.ledger, deadline, then=restore)
@@ -118,7 +118,7 @@ class Ledger:
         self.exists = True
 
     def _advise(self, target: Target) -> None:
-        if self.transactor.borrowed or target.table.indexed or target.index_ddl() in _advised:
+        if self.transactor.borrowed or target.indexes.sufficient or target.index_ddl() in _advised:
             return
         _advised.add(target.index_ddl())
         log.warning("table.unindexed", table=target.table.label, run=target.index_ddl())

@@ -33,7 +33,7 @@ def name_in_metadata(metadata: MetaData, table: Table, mark: str) -> str:
 
 
 def name_in_database(tx: Transaction, table: ReflectedTable) -> str:
-    schema, own, mark = table.facts.schema, table.label, table.delivered.name
+    schema, own, mark = table.facts.schema, table.label, table.mark_name
     tables = inspect(tx.connection).get_table_names(schema)
     contested = distinct_name(own, mark) in tables or any(
         name in tables and column in reflect(tx, schema, name)[0].c

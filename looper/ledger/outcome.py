@@ -21,6 +21,7 @@ class Outcome:
     delay: float = 0
     until: float | None = None
     error: str | None = None
+    leaves_flag: bool = False  # the row is parked without `Flag(failed=)` being written
 
 
 DELIVERED = Outcome(Kind.DELIVERED)

@@ -9,7 +9,7 @@ from looper.db.types import Key
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import RELEASED
 from looper.ledger.schema import IN_GRACE, STRANDED
-from looper.ledger.sql import State
+from looper.ledger.sql import STOPPED, State
 from looper.ledger.stranded import strand
 
 # A row that was in hand at this many deaths in a row may be their cause. It is kept apart from
@@ -47,11 +47,11 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
         if count := sql.update(tx, dead, evict, f"flagged = {IN_GRACE} AND {still}", params):
             key = ledger.public_key(dead[0])
             log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
-    _strand_unknown(ledger, tx, [e.key for e in expired if e.flagged and e.state == State.UNKNOWN])
+    _strand(ledger, tx, [e.key for e in expired if e.flagged and e.state in STOPPED])
     return bool(by_deaths)
 
 
-def _strand_unknown(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
+def _strand(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
     entries = ledger.entries(tx, keys).values() if keys else ()
     if waits := [strand(ledger, e, RELEASED, cause=DIED) for e in entries if e.token is None]:
         ledger.sql.ops.put_back(tx, waits)
@@ -62,9 +62,7 @@ def sweep(ledger: Ledger, tx: Transaction) -> bool:
     sql = ledger.sql
     # Long expired, so that a holder that is only late still finds its entry.
     unheld = f"(token IS NULL OR held_until < {sql.clock} - 3600)"
-    cancelled = (
-        f"{sql.state} = {State.UNKNOWN} AND _entry.token IS NULL AND _entry.flagged <> {STRANDED}"
-    )
+    cancelled = f"{sql.stopped} AND _entry.token IS NULL AND _entry.flagged <> {STRANDED}"
     over = f"{sql.identity.own_stage} AND ({sql.state} = {State.DONE} OR {cancelled})"
     # A row that a policy hides may be another tenant's.
     if_unseen = "1 = 0" if ledger.target.table.facts.hides_rows else "1 = 1"

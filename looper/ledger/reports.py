@@ -11,6 +11,9 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.schema import PARKED, STRANDED, unpack_error
 from looper.ledger.sql import State
 from looper.table.conditions import EVERY_ROW
+from looper.table.marks import NEVER
+
+_FAILED_ELSEWHERE = "its flag was set to failed while Looper did not hold it; retry it by its key"
 
 
 @dataclass(frozen=True)
@@ -84,32 +87,33 @@ def status(ledger: Ledger, tx: Transaction) -> Status:
 
 def _count_rows(ledger: Ledger) -> list[str]:
     """Queries that each give a state, the state that its rows are taken from, and a count."""
-    sql, schedule = ledger.sql, ledger.target.schedule
+    sql, mark = ledger.sql, ledger.target.mark
     ours = f"FROM {sql.table} WHERE {sql.pending} AND {sql.where}"
-    timed = f"{ours} AND {schedule.sql} IS NOT NULL" if schedule else ours
+    untimed = _is_unscheduled(ledger)
+    timed = f"{ours} AND NOT {untimed}" if untimed != NEVER else ours
     counts = [
         ("scheduled", "filtered" if sql.where != EVERY_ROW else "", "count(*)", ours),
         ("due", "scheduled", f"sum({_is_due(ledger)})", timed),
     ]
     if sql.where != EVERY_ROW:
         counts.append(("filtered", "", "count(*)", f"FROM {sql.table} WHERE {sql.pending}"))
-    if schedule:
-        counts.append(
-            ("unscheduled", "scheduled", "count(*)", f"{ours} AND {schedule.sql} IS NULL")
-        )
-    if ledger.spec.flag and ledger.spec.flag.running:
-        running = f"FROM {sql.table} WHERE {ledger.target.mark.running}"
-        counts.append(("filtered", "", "count(*)", running))
-        counts.append(("running", "filtered", "count(*)", f"{running} AND {sql.where}"))
+        others = f"({mark.running} OR {mark.failed}) AND NOT coalesce({sql.where}, 1 = 0)"
+        counts.append(("filtered", "", "count(*)", f"FROM {sql.table} WHERE {others}"))
+    if untimed != NEVER:
+        counts.append(("unscheduled", "scheduled", "count(*)", f"{ours} AND {untimed}"))
+    if mark.running != NEVER:
+        running = f"FROM {sql.table} WHERE {mark.running} AND {sql.where}"
+        counts.append(("running", "", "count(*)", running))
+    if mark.failed != NEVER:
+        counts.append(("parked", "", "count(*)", _failed_elsewhere(ledger)))
     return [f"SELECT '{to}', '{out_of}', {n}, 0e0 + NULL {rows}" for to, out_of, n, rows in counts]
 
 
 def _count_entries(ledger: Ledger) -> str:
-    sql, schedule = ledger.sql, ledger.target.schedule
-    untimed = f"{schedule.sql} IS NULL" if schedule else "1 = 0"
+    sql, untimed = ledger.sql, _is_unscheduled(ledger)
     moved_from = (
         f"CASE WHEN NOT coalesce({_stands(ledger)}, 1 = 0) THEN NULL "
-        f"WHEN {sql.state} = {State.UNKNOWN} THEN '' "
+        f"WHEN {sql.stopped} THEN '' "
         f"WHEN {sql.state} = {State.RUNNING} THEN 'running' WHEN {untimed} THEN NULL "
         f"WHEN {_is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
     )
@@ -128,9 +132,28 @@ def _stands(ledger: Ledger) -> str:
     sql, held = ledger.sql, "_entry.token IS NOT NULL"
     return (
         f"CASE {sql.state} WHEN {State.PENDING} THEN {sql.where} AND ({held} OR NOT {sql.afresh}) "
-        f"WHEN {State.RUNNING} THEN {sql.where} AND {sql.running} WHEN {State.UNKNOWN} "
-        f"THEN {sql.identity.own_stage} AND ({held} OR _entry.flagged = {STRANDED}) ELSE 1 = 0 END"
+        f"WHEN {State.RUNNING} THEN {sql.where} AND {sql.running} "
+        f"WHEN {State.FAILED} THEN {sql.where} AND {_is_stranded(ledger)} "
+        f"WHEN {State.UNKNOWN} THEN {_is_stranded(ledger)} ELSE 1 = 0 END"
     )
+
+
+def _is_stranded(ledger: Ledger) -> str:
+    """A condition on the entry of a stopped row: that happened while this outbox held it."""
+    own_stage = ledger.sql.identity.own_stage
+    return f"{own_stage} AND (_entry.token IS NOT NULL OR _entry.flagged = {STRANDED})"
+
+
+def _failed_elsewhere(ledger: Ledger) -> str:
+    """The end of a query for rows that are at `failed`, though this outbox did not park them."""
+    sql = ledger.sql
+    known = f"coalesce({sql.of_entry(_is_stranded(ledger))}, 1 = 0)" if ledger.exists else NEVER
+    return f"FROM {sql.table} WHERE {ledger.target.mark.failed} AND {sql.where} AND NOT ({known})"
+
+
+def _is_unscheduled(ledger: Ledger) -> str:
+    schedule = ledger.target.schedule
+    return f"({schedule.sql} IS NULL)" if schedule and not ledger.spec.null_is_due else NEVER
 
 
 def _is_due(ledger: Ledger) -> str:
@@ -172,7 +195,8 @@ def holders(ledger: Ledger, tx: Transaction) -> dict[str, list[Value]]:
 
 def waiting(ledger: Ledger, tx: Transaction) -> list[Value]:
     """The keys of the rows that `retry` can act on."""
-    return [ledger.public_key(key) for key in _waiting_keys(ledger, tx, "1 = 1", {})]
+    keys = _waiting_keys(ledger, tx, "1 = 1", {}) + _keys_failed_elsewhere(ledger, tx, ())
+    return [ledger.public_key(key) for key in keys]
 
 
 def failures(
@@ -187,7 +211,9 @@ def failures(
         f"ORDER BY held_until DESC, {', '.join(sql.entry_columns)} "
         + ("" if limit is None else f"LIMIT {limit:d}")
     )
-    rows = tx.rows(query, params) if ledger.exists else []
+    rows = list(sql.keys.fold(tx.rows(query, params) if ledger.exists else []))
+    others = _keys_failed_elsewhere(ledger, tx, keys, None if limit is None else limit - len(rows))
+    rows += [(key, 0, _FAILED_ELSEWHERE, PARKED) for key in others]
     return [
         Failure(
             key=ledger.public_key(key),
@@ -196,7 +222,7 @@ def failures(
             parked=until >= PARKED,
             retry_at=None if until >= PARKED else datetime.fromtimestamp(until, UTC),
         )
-        for key, attempts, error, until in sql.keys.fold(rows)
+        for key, attempts, error, until in sorted(rows, key=lambda row: row[3] < PARKED)
     ]
 
 
@@ -206,20 +232,37 @@ def retry(ledger: Ledger, tx: Transaction, keys: Sequence[Value] | None) -> int:
     # A flag with an unknown value may mean "cancelled", so such a row has to be named.
     failed = f"error IS NOT NULL AND {sql.of_row(sql.state)} <> {State.UNKNOWN}"
     chosen, params = (failed, {}) if keys is None else _chosen(ledger, keys)
-    found, count = _waiting_keys(ledger, tx, chosen, params), 0
+    found = _waiting_keys(ledger, tx, chosen, params)
+    # Nor are the application's own failures of years ago all sent again.
+    found += _keys_failed_elsewhere(ledger, tx, keys) if keys else []
+    unheld = sql.of_entry("_entry.token IS NULL") if ledger.exists else "NULL"
     for start in range(0, len(found), 1000):
         some = sql.keys.bind(found[start : start + 1000])
         tx.write()
         if mark.reset is not None:
             tx.count(
-                f"UPDATE {sql.table} SET {mark.name} = {mark.reset} WHERE {sql.ops.among} "
-                f"AND {sql.state} IN ({State.RUNNING}, {State.UNKNOWN}) "
-                f"AND {sql.of_entry('_entry.token IS NULL')}",
+                f"{sql.ops.update_rows(mark.reset)} AND ({mark.running} OR {sql.stopped}) "
+                f"AND coalesce({unheld}, {mark.failed})",
                 some,
             )
-        delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries} AND token IS NULL"
-        count += tx.count(delete, some)
-    return count
+        if ledger.exists:
+            delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries} AND token IS NULL"
+            tx.count(delete, some)
+    return len(found)
+
+
+def _keys_failed_elsewhere(
+    ledger: Ledger, tx: Transaction, keys: Sequence[Value], limit: int | None = None
+) -> list[Key]:
+    sql = ledger.sql
+    if ledger.target.mark.failed == NEVER:
+        return []
+    query = (
+        f"SELECT {sql.ops.select_keys} {_failed_elsewhere(ledger)} "
+        f"AND {sql.ops.among if keys else '1 = 1'} ORDER BY {', '.join(sql.key_columns)} "
+        + ("" if limit is None else f"LIMIT {limit:d}")
+    )
+    return sql.keys.read(tx.rows(query, _chosen(ledger, keys)[1]))
 
 
 def _chosen(ledger: Ledger, keys: Sequence[Value]) -> tuple[str, Params]:

@@ -4,16 +4,17 @@ import heapq
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from looper.db.dialects.base.ops import Candidate
 from looper.db.transaction import Transaction
-from looper.db.types import Params, Value
+from looper.db.types import Key, Params, Value
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import recover_expired
 from looper.ledger.sql import Sql
 from looper.ledger.throttle import Throttle
+from looper.table.order import order_terms
 
 _AHEAD = 20_000
 
@@ -73,9 +74,22 @@ class Retries:
     def note_outage(self) -> None:
         self._troubled_at = time.monotonic()
 
-    def in_line(self, due: Sequence[Candidate], new: Sequence[Candidate]) -> list[Turn]:
+    def in_line(
+        self, tx: Transaction, due: Sequence[Candidate], new: Sequence[Candidate]
+    ) -> list[Turn]:
         schedule = self._ledger.target.schedule
-        return in_line(due, new, schedule.instant if schedule else None, self._retry_went_last)
+        instant = schedule.instant if schedule and new and new[0].position is not None else None
+        places = self._places(tx, [each.key for each in (*due, *new)]) if new else {}
+        return in_line(due, new, instant, self._retry_went_last, places)
+
+    def _places(self, tx: Transaction, keys: Sequence[Key]) -> dict[Key, int]:
+        """Each row's place by `order_by` alone. Only the database knows how its values sort."""
+        sql = self._ledger.sql
+        if not (order := order_terms(sql.target.table.ranks)):
+            return {}
+        place = f"dense_rank() OVER (ORDER BY {', '.join(order)})"
+        query = f"SELECT {sql.ops.select_keys}, {place} FROM {sql.ops.rows_by_key}"
+        return {key: n for key, n in sql.keys.fold(tx.rows(query, sql.keys.bind(keys)))}
 
     def look_ahead(self, tx: Transaction, now: float) -> None:
         """After each scan, ask for the next at the time when the next wait or lease ends."""
@@ -91,8 +105,9 @@ def in_line(
     new: Sequence[Candidate],
     instant: Callable[[Value], float] | None,
     retry_went_last: bool,
+    places: Mapping[Key, int],
 ) -> list[Turn]:
-    """Merge retries with new rows, by when each became due, as far as both are known.
+    """Merge retries with new rows, by place and then by when each became due, as far as known.
 
     It ends with the last new row, as more of them may come before the next retry. Rows that have
     no time take turns with the retries.
@@ -104,7 +119,9 @@ def in_line(
     else:
         retries = [Turn(each.position, True, each) for each in due]
         firsts = [Turn(instant(each.position), False, each) for each in new]
-    turns = list(heapq.merge(retries, firsts, key=lambda turn: turn.since))
+    turns = list(
+        heapq.merge(retries, firsts, key=lambda t: (places.get(t.candidate.key, 0), t.since))
+    )
     while firsts and turns[-1].is_retry:
         turns.pop()
     return turns

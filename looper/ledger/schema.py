@@ -50,7 +50,7 @@ def ledger_table(
         Column("held_until", Double, nullable=False),
         Column("attempts", Integer, nullable=False),
         # IN_GRACE once a claimer has seen the lease run out. STRANDED if the row was parked
-        # because its flag took a value that Looper doesn't know.
+        # with its flag at `failed`, or at a value that Looper doesn't know.
         Column("flagged", SmallInteger, nullable=False),
         # Holders in a row that died with it.
         Column("deaths", Integer, nullable=False),

@@ -14,7 +14,7 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.recover import sweep
 from looper.ledger.retries import Retries
 from looper.ledger.scan import Scanner
-from looper.ledger.throttle import Streak
+from looper.ledger.throttle import Streak, Throttle
 
 _LOCK_PAUSES = (0.002, 0.01, 0.03, 0.06)
 
@@ -51,6 +51,8 @@ class Search:
         ledger, scanner = self.ledger, self.scanner
         floor, now = self._streak.floor, math.inf if exact else time.monotonic()
         from_top = scanner.top.next_run(floor) <= now
+        # Half the floor, so that a row of a higher level starts within all of it.
+        from_first_lane = scanner.first_lane.next_run(floor / 2) <= now
         with_retries = self.retries.throttle.next_run(floor) <= now
         with_spelling = not scanner.spellings_vary or scanner.spelling.next_run(floor) <= now
         with_clock = exact or not self._streak.begun
@@ -60,15 +62,14 @@ class Search:
         params = ledger.window(tx, self._now) | ledger.lease(draft.token)
         if with_retries:
             self.retries.scan(tx, draft.sql, params)
-        scanner.begin(from_top=from_top)
+        scanner.begin(from_top=from_top, from_first_lane=from_first_lane)
         try:
             while draft.room.rows and self._step(tx, draft, params, with_retries):
                 pass
         except Oversize:
             if not draft.keys:
                 raise
-        if from_top and scanner.exhausted and draft.room.rows:
-            scanner.skip_held(tx, params)
+        scanner.end(tx, params)
         return from_top and with_retries and with_spelling and with_clock
 
     def _step(self, tx: Transaction, draft: Draft, params: Params, just_scanned: bool) -> bool:
@@ -78,7 +79,7 @@ class Search:
         if scanner.exhausted and not due:
             return False
         if due:
-            turns = self.retries.in_line(due, scanner.head(tx, draft.sql, params, room.rows))
+            turns = self.retries.in_line(tx, due, scanner.head(tx, draft.sql, params, room.rows))
             turns = turns[: len(fitting([turn.candidate for turn in turns], room))]
             new = [turn.candidate for turn in turns if not turn.is_retry]
             page = draft.sql.ops.claim_candidates(tx, new, params)
@@ -93,8 +94,8 @@ class Search:
             return True
         if due and not just_scanned:
             self.retries.forget()  # rivals have taken these, and so most of the rest
-        # The position can't pass an unreadable time, so a locked one would be found for ever.
-        return not (page.keys and page.tail[-1].position is None)
+        scanner.won_nothing(page)
+        return True
 
     def _add(self, tx: Transaction, draft: Draft, page: Page, keys: list[Key]) -> None:
         """Add the rows to the claim. Unless all got new entries, look at each one's entry."""
@@ -110,14 +111,9 @@ class Search:
 
     def _outwait_locks(self, tx: Transaction, draft: Draft) -> None:
         """Give a free row that is locked a moment: it may only be another outbox's claim."""
-        sql = draft.sql
         for pause in _LOCK_PAUSES:
-            params = self.ledger.window(tx, self._now) | {"limit": 1}
-            if (
-                draft.keys
-                or self.scanner.top.costly
-                or not sql.ops.find(tx, sql.scans["top"], params)
-            ):
+            params = self.ledger.window(tx, self._now)
+            if draft.keys or not self.scanner.sees_free_row(tx, draft.sql, params):
                 return
             time.sleep(pause)
             self._pass(tx, draft, exact=True)
@@ -137,8 +133,14 @@ class Search:
 
     def note_write(self) -> None:
         """For a watcher that sees every write: between writes, a second look finds nothing new."""
-        for throttle in (self.scanner.top, self.scanner.spelling, self.retries.throttle):
+        for throttle in self._throttles():
             throttle.note_write(time.monotonic())
+
+    def _throttles(self) -> list[Throttle]:
+        scanner = self.scanner
+        throttles = [scanner.top, self.retries.throttle]
+        throttles += [scanner.spelling] if scanner.spellings_vary else []
+        return throttles + ([scanner.first_lane] if scanner.has_lanes else [])
 
     def next_due(self, horizon: float, deadline: Deadline) -> float:
         """Seconds until a claim may next find something, at most `horizon`."""
@@ -148,10 +150,9 @@ class Search:
             elapsed = self.ledger.clock.now(tx) - self._now
             return time.monotonic() + self.scanner.seconds_to_next(tx, self._now, horizon) - elapsed
 
-        throttles = [self.scanner.top, self.retries.throttle]
-        if self.scanner.spellings_vary:
-            throttles.append(self.scanner.spelling)
-        soonest = min(self.ledger.run(look, deadline), *(each.next_needed() for each in throttles))
+        soonest = min(
+            self.ledger.run(look, deadline), *(t.next_needed() for t in self._throttles())
+        )
         return max(0.0, min(soonest - time.monotonic(), horizon))
 
     def tidy(self, deadline: Deadline) -> None:

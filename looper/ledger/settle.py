@@ -8,14 +8,14 @@ from typing import TypeVar
 from sqlalchemy.exc import DBAPIError
 
 from looper import log
-from looper.db.errors import Busy, ErrorKind, is_disconnect
+from looper.db.errors import Busy, is_disconnect
 from looper.db.transaction import Deadline, Transaction
 from looper.db.types import Key
 from looper.errors import LooperError
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import DELIVERED, Kind, Outcome
 from looper.ledger.renew import renew
-from looper.ledger.write import Grant, MarkIgnored, SettleResult, write_outcomes
+from looper.ledger.write import Grant, SettleResult, is_refusal, write_outcomes
 
 T = TypeVar("T")
 Outcomes = Mapping[Key, Outcome]
@@ -77,22 +77,27 @@ class _Settling:
         for refusals in range(1, _REFUSALS + 1):
             if isinstance(error, Busy) or not self._is_working(outcomes, error):
                 break
+            if not is_disconnect(error) and self._writes_flag(outcome):
+                # A row that the database won't let fail is parked all the same.
+                return self.settle({key: replace(outcome, leaves_flag=True)})
             if is_disconnect(error) or outcome.kind is not Kind.DELIVERED:
                 self.result.outage = error
                 break
-            if self._is_certain(error) or refusals == _REFUSALS:
+            if is_refusal(self._ledger, error) or refusals == _REFUSALS:
                 # Running the handler again would only repeat its effects.
-                reason = f"the handler returned, but the mark was refused: {words}"
-                self.result.instead[key] = Outcome(Kind.PARKED, 1, error=reason)
-                self.result.errors[key] = LooperError(reason)
-                return
+                return self.result.refuse_mark(self._ledger, key, error)
             again = self._try(outcomes, quick=False)
             if again is None:
-                return
+                return None
             if log.summary(again) != words:
                 break
             error = again
         self.result.busy.add(key)
+        return None
+
+    def _writes_flag(self, outcome: Outcome) -> bool:
+        parks = outcome.kind is Kind.PARKED and not outcome.leaves_flag
+        return parks and self._ledger.target.mark.fail is not None
 
     def _try(self, outcomes: Outcomes, *, quick: bool) -> Exception | None:
         """Returns the error, if the set could not be written."""
@@ -138,14 +143,9 @@ class _Settling:
             self.result.doubtful |= reached_commit
             raise
 
-    def _is_certain(self, error: Exception) -> bool:
-        if isinstance(error, DBAPIError):
-            return self._ledger.transactor.dialect.error_kind(error) is ErrorKind.REFUSED
-        return isinstance(error, MarkIgnored)
-
     def _is_working(self, outcomes: Outcomes, error: Exception) -> bool:
         """The experiment: can a new connection run the statements on no rows, and make a write?"""
-        if self._is_certain(error):
+        if is_refusal(self._ledger, error):
             return True
         if not isinstance(error, DBAPIError | Busy):  # the ledger is in need of someone's DDL
             self.result.outage = error

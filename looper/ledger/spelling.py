@@ -11,7 +11,8 @@ def detect_time_format(ledger: Ledger, tx: Transaction) -> bool:
     rows = f"FROM {sql.table} WHERE {sql.pending} AND {schedule.sql} IS NOT NULL"
     sample = tx.rows(
         f"SELECT {schedule.position}, {schedule.spelling} {rows} "
-        f"AND {schedule.seconds} IS NOT NULL LIMIT 1"
+        f"AND {schedule.seconds} IS NOT NULL LIMIT 1",
+        ledger.window(tx),
     )
     example, spelling = sample[0] if sample else (None, "none")
     if example is not None:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Boolean, Column, Enum, Float, Integer, Numeric, Time, Uuid
 
-from looper.db.dialects.base.ops import OVERSIZE, Scan, Terms
+from looper.db.dialects.base.ops import OVERSIZE, Terms
 from looper.db.transaction import Transaction
 from looper.db.types import Key, Params, UserColumn, Value
 from looper.ledger.schema import STRANDED
 from looper.ledger.target import Target
 from looper.table.identity import BARE, Identity, is_time
+from looper.table.order import order_terms
 
 
 class State(enum.IntEnum):
@@ -25,6 +26,10 @@ class State(enum.IntEnum):
     RUNNING = 2  # as the application's own code has written
     DONE = 3
     UNKNOWN = 4  # a flag's value that Looper was not told of
+    FAILED = 5
+
+
+STOPPED = (State.UNKNOWN, State.FAILED)  # the flag itself keeps such a row from running
 
 
 class Entry(NamedTuple):
@@ -47,7 +52,8 @@ class Entry(NamedTuple):
     claimable: bool
     due: bool | None  # None if its time can't be read
     in_future: bool
-    flag: Value  # if the state is UNKNOWN
+    timed: bool
+    flag: Value  # if the state is one of STOPPED
 
 
 class Sql:
@@ -67,18 +73,19 @@ class Sql:
         pairs = zip(self.entry_columns, self.key_columns, strict=True)
         self.same = " AND ".join(f"{entry} = {key}" for entry, key in pairs)
 
-        self.pending = mark.any_of(mark.pending_tests)
+        self.pending = f"({' OR '.join(mark.pending)})"
         # A CASE also hides the test from the planner, which would else answer a look-up by key
         # from the index of pending rows.
         self.state = (
             f"CASE WHEN {self.key_columns[0]} IS NULL THEN {State.GONE} "
             f"WHEN {self.pending} THEN {State.PENDING} WHEN {mark.running} THEN {State.RUNNING} "
-            f"WHEN {mark.done} THEN {State.DONE} ELSE {State.UNKNOWN} END"
+            f"WHEN {mark.failed} THEN {State.FAILED} WHEN {mark.done} THEN {State.DONE} "
+            f"ELSE {State.UNKNOWN} END"
         )
+        self.stopped = f"{self.state} IN ({', '.join(map(str, STOPPED))})"
         markable = f"CASE WHEN {self.pending} OR {mark.running} THEN 1 ELSE 0 END = 1"
         self.position = schedule.position if schedule else "0"
-        # Whether the time has come, or NULL if it can't be read.
-        self.due = f"({schedule.sql} IS NOT NULL AND {schedule.passed})" if schedule else "(1 = 1)"
+        self.due, self.reached = self._due()
         self.afresh = f"(_entry.flagged = {STRANDED} OR {identity.afresh})"
         # NOT EXISTS would be planned as a join, which scans the ledger.
         unheld = f"CASE WHEN _entry.token IS NULL THEN {self.afresh} ELSE 1 = 0 END"
@@ -97,9 +104,10 @@ class Sql:
                 keys=self.keys,
                 key_columns=self.key_columns,
                 value_columns=[] if bare else target.rows.plain_columns,
-                index_hint=table.facts.index_hint if table.indexed else "",
+                index_hint=table.facts.index_hint if target.indexes.sufficient else "",
+                key_index=table.key_index,
                 clock=clock,
-                pending=[f"{mark.sql} {test}" for test in mark.pending_tests],
+                pending=mark.pending,
                 wanted=f"CASE WHEN {self.pending} THEN 1 ELSE 0 END = 1 AND {self.where}",
                 markable=markable,
                 due=self.due,
@@ -109,13 +117,13 @@ class Sql:
                 stamp=identity.stamp,
                 digest=identity.digest,
                 layout=identity.layout,
-                set_mark=f"{mark.name} = {mark.value}",
+                set_mark=", ".join(mark.assignments) or None,
+                clears_time=table.delivered is not None and table.delivered is table.scheduled,
                 same=self.same,
                 unchanged=identity.unchanged,
                 held=self.tokens.among(["token"]),
             )
         )
-        self.scans = self._scans()
 
     def of_entry(self, value: str) -> str:
         """A value from a row's entry, or NULL if it has none."""
@@ -134,40 +142,28 @@ class Sql:
         ]
         return " + ".join(sizes) or "0"
 
-    def _scans(self) -> dict[str, Scan]:
-        """By the names that `Position` gives them."""
-        schedule, keys = self.target.schedule, ", ".join(self.key_columns)
-        after_key = f"({keys}) > ({', '.join(f':{name}' for name in self.keys.names)})"
-
-        def scan(condition: str, order: str, sorts: bool = False) -> Scan:
-            return Scan(f"{self.where} AND {condition} AND {self.free}", order, sorts)
-
-        if schedule is None:
-            self.reached = "1 = 1"
-            return {"top": scan("1 = 1", keys), "ties": scan(after_key, keys)}
-        time, at = schedule.sql, schedule.stored(":at")
+    def _due(self) -> tuple[str, str]:
+        """Whether a row's time has come, or NULL if it can't be read; and that for an index."""
+        if (schedule := self.target.schedule) is None:
+            return "(1 = 1)", "1 = 1"
+        time = schedule.sql
+        unless_null = "IS NULL OR" if self.target.table.spec.null_is_due else "IS NOT NULL AND"
+        due = f"({time} {unless_null} {schedule.passed})"
         # A time that can't be read is a candidate too, so that it gets reported.
-        due, order = f"coalesce({self.due}, 1 = 1)", f"{time}, {keys}"
-        self.reached = (
-            f"{time} <= {schedule.stored(':high')} "
-            f"AND CASE WHEN {time} < {schedule.stored(':low')} THEN 1 = 1 ELSE {due} END"
+        return due, (
+            f"{time} <= {schedule.stored(':high')} AND CASE WHEN {time} < "
+            f"{schedule.stored(':low')} THEN 1 = 1 ELSE coalesce({due}, 1 = 1) END"
         )
-        onward = f"{time} >= {at} AND ({time} > {at} OR {after_key})"
-        return {
-            "top": scan(self.reached, order),
-            "ties": scan(f"{time} = {at} AND {after_key}", keys),
-            "later": scan(f"{time} > {at} AND {self.reached}", order),
-            "onward": scan(f"{onward} AND {self.reached}", order),
-            "sorted": scan(due, f"coalesce({schedule.seconds}, 0), {keys}", sorts=True),
-        }
 
     def due_entries(self) -> str:
-        """Entries whose lease or wait is over, as candidates, by when they became due again.
+        """Entries whose lease or wait is over, as candidates, in the order of their turns.
 
-        That is -1 for those that have a holder, and 0 for those whose holder died.
+        A position is when the entry became due again: -1 if it has a holder, and 0 if that died.
         """
-        unknown = f"{self.state} = {State.UNKNOWN} AND {self.identity.own_stage}"
-        ours = f"{self.claimable} OR (_entry.token IS NOT NULL AND {unknown})"
+        stopped = f"{self.stopped} AND {self.identity.own_stage}"
+        ours = f"{self.claimable} OR (_entry.token IS NOT NULL AND {stopped})"
+        ranks = order_terms(self.target.table.ranks, self.of_row)
+        order = ["token IS NULL", *ranks] if ranks else []
         size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {self.size} END"
         over = f"held_until <= {self.clock}"
         if self.target.table.spec.flag and self.target.table.spec.flag.running:
@@ -179,7 +175,7 @@ class Sql:
             f"WHEN held_until > {self.clock} THEN {self.clock} ELSE held_until END AS looper_at, "
             f"{'0' if self.bare else self.of_row(size)} "
             f"FROM {self.ledger} _entry WHERE {over} AND {self.of_row(ours)} "
-            f"ORDER BY looper_at, {', '.join(self.entry_columns)} LIMIT :limit"
+            f"ORDER BY {', '.join([*order, 'looper_at', *self.entry_columns])} LIMIT :limit"
         )
 
     def entries(self, tx: Transaction, keys: Collection[Key], window: Params) -> dict[Key, Entry]:
@@ -197,7 +193,8 @@ class Sql:
             self.claimable,
             self.due,
             f"{self.position} IS NOT NULL AND NOT {self.due}",
-            f"CASE WHEN {self.state} = {State.UNKNOWN} THEN {mark.sql} END",
+            f"{self.position} IS NOT NULL",
+            f"CASE WHEN {self.stopped} THEN {mark.sql} END",
         ]
         rows = tx.rows(
             f"SELECT {self.entry_keys}, {', '.join(values)} FROM {self.ledger} _entry "

@@ -6,12 +6,14 @@ from datetime import tzinfo
 from sqlalchemy import MetaData, Table
 
 from looper.db.times import TimeColumn
-from looper.db.transaction import Transaction, unescape
-from looper.db.types import UserRow
+from looper.db.transaction import Transaction
+from looper.db.types import UserColumn, UserRow
+from looper.errors import ConfigError
 from looper.ledger import names
 from looper.ledger.schema import ledger_table, short_name
 from looper.table import zones
 from looper.table.conditions import where_sql
+from looper.table.indexes import Indexes
 from looper.table.marks import Mark, mark_of
 from looper.table.reflect import ReflectedTable
 from looper.table.rows import Rows
@@ -30,6 +32,7 @@ class Target:
     zone: tzinfo | None
     schedule: TimeColumn | None
     mark: Mark
+    indexes: Indexes
     where: str
     rows: Rows
     ledger: Table
@@ -38,18 +41,20 @@ class Target:
     @classmethod
     def look_at(cls, spec: Spec[UserRow], tx: Transaction) -> "Target":
         table = ReflectedTable(spec, tx)
-        table.refuse_null_keys(tx)
         zone, schedule = spec.zone, None
         if (column := table.scheduled) is not None:
+            _refuse_other_text(table, tx, column)
             zone = zones.zone_of(table, tx, column)
             schedule = table.dialect.time_column(table.column(column), column, zone)
-        where = where_sql(spec, table.dialect.engine, table.declared)
+        mark, where = mark_of(table, tx, zone), _where(table)
+        table.refuse_null_keys(tx, f"({' OR '.join(mark.pending)})")
         name = names.name_in_database(tx, table)
         return cls(
             table=table,
             zone=zone,
             schedule=schedule,
-            mark=mark_of(table, tx, zone),
+            mark=mark,
+            indexes=Indexes(table, mark),
             where=where,
             rows=Rows(table),
             ledger=ledger_table(
@@ -61,21 +66,14 @@ class Target:
     def definition_now(self, tx: Transaction) -> str:
         table, where = self.table, self.where
         if table.spec.mapper is not None:  # its Session's listeners may have changed their mind
-            where = where_sql(table.spec, table.dialect.engine, table.declared)
+            where = _where(table)
         return "" if self.mark.is_outdated(tx) else _definition(tx, table, where)
 
     def ledger_ddl(self) -> str:
         return ";\n".join(self.table.dialect.catalog.create_table(self.ledger))
 
     def index_ddl(self) -> str:
-        """The index that lets a claim find due rows in order."""
-        table, catalog = self.table, self.table.dialect.catalog
-        first = None if catalog.partial_indexes else table.delivered
-        columns = [c.name for c in (first, table.scheduled, *table.key_columns) if c is not None]
-        name = short_name(f"ix_{table.label}_{table.delivered.name}_due")
-        ddl = catalog.due_index(table.facts.schema, table.label, name, list(dict.fromkeys(columns)))
-        pending = unescape(self.mark.any_of(self.mark.pending_tests, self.mark.name))[1:-1]
-        return f"{ddl} WHERE {pending}" if catalog.partial_indexes else ddl
+        return self.indexes.ddl(short_name(f"ix_{self.table.label}_{self.table.mark_name}_due"))
 
     def trigger_ddl(self) -> str | None:
         """The optional trigger that wakes workers, where the database has one."""
@@ -83,6 +81,22 @@ class Target:
         scheduled = None if table.scheduled is None else table.scheduled.name
         return table.dialect.catalog.notify_trigger(
             table.facts.schema, table.label, name, scheduled
+        )
+
+
+def _where(table: ReflectedTable) -> str:
+    where = where_sql(table.spec, table.dialect.engine, table.declared)
+    # A unique index allows NULL. A row that gets it later is counted as filtered, and stops none.
+    nullable = [table.column(key) for key in table.key_columns if table.unique and key.nullable]
+    return f"({where} AND {' IS NOT NULL AND '.join(nullable)} IS NOT NULL)" if nullable else where
+
+
+def _refuse_other_text(table: ReflectedTable, tx: Transaction, column: UserColumn) -> None:
+    times = table.dialect.time_column(table.column(column), column, None)
+    if times.holds_no_times(table.sampler(tx, column)):
+        raise ConfigError(
+            f"column {column.name!r} holds text, and none of it is an ISO 8601 time; "
+            "name another as scheduled_at, or pass scheduled_at=None if the table has no time"
         )
 
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from sqlalchemy.exc import DBAPIError
+
 from looper import log
 from looper.db import checksums
 from looper.db.dialects.base.ops import Wait
+from looper.db.errors import ErrorKind
 from looper.db.transaction import Transaction
 from looper.db.types import Key
 from looper.errors import LooperError
@@ -13,8 +16,8 @@ from looper.ledger import stranded
 from looper.ledger.draft import Witness
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import Kind, Outcome
-from looper.ledger.schema import PARKED, pack_error
-from looper.ledger.sql import Entry, State
+from looper.ledger.schema import PARKED, STRANDED, pack_error
+from looper.ledger.sql import STOPPED, Entry, State
 
 _LEAST_DELAY = 0.1
 AMBIGUOUS = (
@@ -67,9 +70,25 @@ class SettleResult:
         self.instead |= other.instead
         self.stranded |= other.stranded
 
+    def refuse_mark(self, ledger: Ledger, key: Key, error: Exception) -> None:
+        what = "the mark was refused"
+        if not ledger.target.mark.assignments:
+            what = "the delete was refused, as it is when a foreign key points to the row"
+        reason = f"the handler returned, but {what}: {log.summary(error)}"
+        # It was sent, so its flag must not say that it failed.
+        self.instead[key] = Outcome(Kind.PARKED, 1, error=reason, leaves_flag=True)
+        self.errors[key] = LooperError(reason)
+
 
 class MarkIgnored(LooperError):
     """A trigger or a policy swallowed the mark."""
+
+
+def is_refusal(ledger: Ledger, error: Exception) -> bool:
+    """Whether it is certain that the database would say the same again."""
+    if isinstance(error, DBAPIError):
+        return ledger.transactor.dialect.error_kind(error) is ErrorKind.REFUSED
+    return isinstance(error, MarkIgnored)
 
 
 def write_outcomes(
@@ -107,6 +126,7 @@ class _Plan:
         self.result = SettleResult()
         self.orphans: list[Key] = []
         self._marks: list[Key] = []
+        self._failed: list[Key] = []
         self._forgotten: list[Key] = []
         self._waits: list[Wait] = []
         self._noted: list[Key] = []
@@ -114,9 +134,9 @@ class _Plan:
 
     def decide(self, entry: Entry, outcome: Outcome, grant: Grant) -> None:
         kind = outcome.kind
-        if entry.state == State.DONE or (kind is Kind.RELEASED and entry.state == State.UNKNOWN):
+        if entry.state == State.DONE or (kind is Kind.RELEASED and entry.state in STOPPED):
             self._forgotten.append(entry.key)
-        elif entry.state == State.UNKNOWN:
+        elif entry.state in STOPPED:
             self._waits.append(stranded.strand(self._ledger, entry, outcome))
             self.result.stranded[entry.key] = stranded.explain(self._ledger, entry)
         elif kind is Kind.RELEASED:
@@ -160,11 +180,14 @@ class _Plan:
         if outcome.kind is Kind.PARKED:
             until = PARKED
         elif outcome.attempts < entry.attempts:
-            until = max(
-                until, now + _LEAST_DELAY
-            )  # it costs no attempt, so nothing else ends a spin
+            # It costs no attempt, so nothing else ends a spin.
+            until = max(until, now + _LEAST_DELAY)
+        fails = until == PARKED and not outcome.leaves_flag and self._ledger.target.mark.fail
+        self._failed += [entry.key] if fails else []
         error = outcome.error and pack_error(outcome.error)
-        self._waits.append(Wait(entry.key, until, outcome.attempts, 0, 0, error))
+        self._waits.append(
+            Wait(entry.key, until, outcome.attempts, 0, STRANDED if fails else 0, error)
+        )
         # What the attempt itself wrote to the row must not make it start afresh.
         if entry.afresh or self._ledger.sql.identity.untimed or _is_overwritten(entry):
             self._noted.append(entry.key)
@@ -204,6 +227,10 @@ class _Plan:
         if self._marks:
             params = sql.keys.bind(self._marks) | ledger.mark(tx)
             if tx.count(sql.ops.mark_query(), params) != len(self._marks):
+                raise MarkIgnored("the statement changed no row")
+        if self._failed:
+            fail = sql.ops.update_rows(str(ledger.target.mark.fail))
+            if tx.count(fail, sql.keys.bind(self._failed)) != len(self._failed):
                 raise MarkIgnored("the update changed no row")
         if self._waits:
             sql.ops.put_back(tx, self._waits)
@@ -215,7 +242,7 @@ def _is_overwritten(entry: Entry) -> bool:
 
 
 def _looks_new(entry: Entry) -> bool:
-    to_another_time = entry.moved and (entry.due or entry.in_future)  # and not to NULL
+    to_another_time = entry.moved and entry.timed and (entry.due or entry.in_future)
     return bool(entry.restamped or (to_another_time and _is_overwritten(entry)))
 
 

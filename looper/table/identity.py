@@ -45,7 +45,7 @@ class Identity:
         self, table: ReflectedTable, schedule: TimeColumn | None, stage: int, *, bare: bool
     ) -> None:
         self._table, self._stage = table, stage
-        own = (*table.key_columns, table.delivered, table.scheduled)
+        own = (*table.key_columns, table.delivered, table.delivered_at, table.scheduled)
         others = [column for column in table.real.c if not any(column is each for each in own)]
         created = next((column for column in others if _CREATED.fullmatch(column.name)), None)
         if created is not None and table.is_rewritten(created):
@@ -55,7 +55,7 @@ class Identity:
             content = []
         moves = schedule if schedule and not table.is_rewritten(schedule.column) else None
 
-        self.seen = f"coalesce({schedule.position}, -1)" if schedule else "0"
+        self.seen = f"coalesce({schedule.seen}, -1)" if schedule else "0"
         self.moved = moves.differs_from("_entry.seen") if moves else "1 = 0"
         self.layout = self._layout(content, bare)
         self.comparable = f"_entry.replaced = {self.layout}" if content else "1 = 0"
@@ -71,7 +71,8 @@ class Identity:
         times = [each for each in (moves, self._time(created)) if each is not None]
         whole = [each.is_whole_seconds for each in times]
         self.timeless = f"({' AND '.join(['1 = 1', *whole])})" if recycles else "1 = 0"
-        self.recycles, self.untimed = recycles, recycles and not times
+        always_timed = self._time(created) or (moves and not table.spec.null_is_due)
+        self.recycles, self.untimed = recycles, recycles and not always_timed
         key = table.column(table.key_columns[0])
         self.witness = f"{key}, {self.seen}, {self.digest}"
         self.stored_witness = f"SELECT {table.dialect.join([key, self.digest])} FROM {table.name}"
@@ -106,7 +107,9 @@ class Identity:
         witness = f"{self.stored_witness} WHERE {key} = CAST(_entry.holder AS INTEGER)"
         vouched = f"coalesce(_entry.holder = ({witness} AND {key} > _entry.key_1), 1 = 0)"
         overwritten = self._table.dialect.overwritten("_entry.digest", self.digest)
-        return [f"({self.comparable} AND {overwritten} AND NOT {vouched})"]
+        timed = self._table.scheduled is not None and self._table.spec.null_is_due
+        no_time = "_entry.seen = -1" if timed else "1 = 1"
+        return [f"({no_time} AND {self.comparable} AND {overwritten} AND NOT {vouched})"]
 
     def _time(self, column: UserColumn | None) -> TimeColumn | None:
         if column is None or not (self._table.dialect.loosely_typed or is_time(column)):

@@ -1,50 +1,60 @@
-"""The delivered column: which values are pending, and what Looper writes to it."""
+"""The delivered mark: which rows are pending, and what Looper writes once one is not."""
 
-import functools
 import zlib
 from datetime import tzinfo
 
-from sqlalchemy import Enum, String, TypeDecorator, literal
+from sqlalchemy import Enum, String, literal
 
-from looper.db import instants
-from looper.db.times import EpochTimes, TimeColumn
 from looper.db.transaction import Transaction
-from looper.db.types import Params, UserType, Value
+from looper.db.types import Params, UserColumn, Value
 from looper.errors import ConfigError
 from looper.table.conditions import render
+from looper.table.delivered import Clear, Flag
+from looper.table.delivery_time import DeliveryTime
 from looper.table.reflect import ReflectedTable
-from looper.table.spec import Flag
 
-_TOO_SMALL_FOR_A_TIME = ("BOOLEAN", "BIT", "TINYINT", "SMALLINT", "MEDIUMINT")
+NEVER = "1 = 0"
 
 
 class Mark:
-    """What a flag and a time have in common. A *test* follows the column's name, as `= 0` does.
+    """By itself, that of `Delete()`: every row is pending, and there is nothing to write.
+
+    A *test* follows the column's name, as `= 0` does.
 
     Attributes:
         pending_tests: A row waits if any of them holds.
         running: SQL for a row that the application's own code says it is sending.
-        done: SQL for a delivered row, given that it is neither of those.
-        value: SQL for what Looper writes.
-        reset: SQL for the value that makes a row pending again, if Looper ever writes that.
+        failed: SQL for a row that has been given up on.
+        done: SQL for a delivered row, given that it is none of those.
+        assignments: What Looper sets in a delivered row. With none, it deletes the row.
+        fail: What it sets in a row that it parks, if anything.
+        reset: What it sets to make a row pending again, if it ever does.
         stage: Tells apart the workers for two steps of one status column, which share a ledger.
     """
 
-    pending_tests: list[str]
-    running = "1 = 0"
+    sql = name = "NULL"
+    running = failed = NEVER
     done = "1 = 1"
-    value: str
+    fail: str | None = None
     reset: str | None = None
-    stage: int
+    stage = 0
 
-    def __init__(self, table: ReflectedTable) -> None:
-        self.table, self.column = table, table.delivered
-        self.sql = table.column(table.delivered)
-        self.name = table.dialect.quote(table.delivered.name)
+    def __init__(self, table: ReflectedTable, time: DeliveryTime | None) -> None:
+        self.table, self._time = table, time
+        self.pending_tests: list[str] = []
+        self.assignments = [time.assignment] if time else []
+        if table.delivered is not None:
+            self.sql = table.column(table.delivered)
+            self.name = table.dialect.quote(table.delivered.name)
+
+    @property
+    def pending(self) -> list[str]:
+        """A row waits if any of these holds."""
+        return [f"{self.sql} {test}" for test in self.pending_tests] or ["1 = 1"]
 
     def params(self, now: float, scheduled_example: Value) -> Params:
-        """The parameters of `value`."""
-        return {}
+        """The parameters of `assignments`."""
+        return self._time.params(now, scheduled_example) if self._time else {}
 
     def is_outdated(self, tx: Transaction) -> bool:
         """Whether the column has come to hold values that these tests leave out."""
@@ -56,111 +66,131 @@ class Mark:
     def _stage_of(self, tests: list[str]) -> int:
         return zlib.crc32(self.any_of(tests, self.name).encode()) % 1000
 
-    @property
-    def _declared_type(self) -> UserType:
-        declared = self.table.as_declared(self.column)
-        return self.column.type if declared is None else declared.type
-
 
 def mark_of(table: ReflectedTable, tx: Transaction, zone: tzinfo | None) -> Mark:
-    flag = table.spec.flag
-    return TimeMark(table, tx, zone) if flag is None else FlagMark(table, tx, flag)
+    column, delivered, time = table.delivered, table.spec.delivered, None
+    if column is None:
+        return Mark(table, None)
+    if table.delivered_at is not None:
+        time = DeliveryTime(table, tx, table.delivered_at, zone)
+    if isinstance(delivered, Flag):
+        return FlagMark(table, time, tx, column, delivered)
+    if isinstance(delivered, Clear):
+        return ClearMark(table, time, column)
+    assert time
+    return TimeMark(table, time, tx, column)
+
+
+class ClearMark(Mark):
+    def __init__(
+        self, table: ReflectedTable, time: DeliveryTime | None, column: UserColumn
+    ) -> None:
+        super().__init__(table, time)
+        if column.primary_key or not column.nullable:
+            raise ConfigError(
+                f"column {column.name!r} is NOT NULL, so Clear() can't empty it; "
+                "let it be NULL, or pass delivered=Delete()"
+            )
+        self.pending_tests = ["IS NOT NULL"]
+        self.assignments.append(f"{self.name} = NULL")
+        self.stage = self._stage_of(self.pending_tests)
 
 
 class TimeMark(Mark):
-    def __init__(self, table: ReflectedTable, tx: Transaction, zone: tzinfo | None) -> None:
-        super().__init__(table)
-        self._sample = table.sampler(tx, self.column)
-        self._times = times = table.dialect.time_column(self.sql, self.column, zone)
-        self._refuse_other_values(times)
-        self.pending_tests = self._pending_tests(times)
-        self.value = times.mark_sql
-        self.stage = self._stage_of(["IS NULL"])
-        real_time = f"NOT v {times.zero}" if times.zero else "v IS NOT NULL"
-        own_example = self._sample(real_time) if times.spelling else None
-        del self._sample  # it holds the transaction
-        kind = self._declared_type
-        kind = kind.impl_instance if isinstance(kind, TypeDecorator) else kind
-        example = functools.partial(times.mark_example, own_example, kind)
-        self._example = functools.lru_cache(maxsize=1, typed=True)(example)
-
-    def params(self, now: float, scheduled_example: Value) -> Params:
-        return {"mark": self._times.mark(now, self._example(scheduled_example))}
-
-    def is_outdated(self, tx: Transaction) -> bool:
-        zero = self._times.zero
-        if zero is None or zero in self.pending_tests:
-            return False
-        return self.table.sampler(tx, self.column)(f"v {zero}") is not None
-
-    def _pending_tests(self, times: TimeColumn) -> list[str]:
-        if self.column.primary_key:
-            raise self._is_a_flag("is NOT NULL and part of the key, so no row would ever be due")
-        tests = ["IS NULL"] if self.column.nullable else []
-        default = str(getattr(self.column.server_default, "arg", "")).strip("'(")
-        expected = not tests or default.startswith("0") or self.table.dialect.zero_marks_are_common
-        # Not always: a partial index on `IS NULL` would not serve the two tests together.
-        if times.zero and (expected or self._sample(f"v {times.zero}") is not None):
-            tests.append(times.zero)
-        if not tests:
-            raise self._is_a_flag("is NOT NULL, so no row would ever be due")
-        return tests
-
-    def _refuse_other_values(self, times: TimeColumn) -> None:
-        if times.blank and (blank := self._sample(times.blank)) is not None:
-            raise self._is_a_flag(
+    def __init__(
+        self, table: ReflectedTable, time: DeliveryTime, tx: Transaction, column: UserColumn
+    ) -> None:
+        super().__init__(table, time)
+        self._column, self._zero = column, time.times.zero
+        if column.primary_key:
+            raise time.not_a_time("is NOT NULL and part of the key, so no row would ever be due")
+        if time.times.blank and (blank := table.sampler(tx, column)(time.times.blank)) is not None:
+            raise time.not_a_time(
                 f"holds {blank!r}, which is neither NULL nor a time; "
                 "set it to NULL in the rows that wait"
             )
-        if (kind := type(self.column.type).__name__) in _TOO_SMALL_FOR_A_TIME:
-            raise self._is_a_flag(f"is {kind}, which can't hold a time")
-        if isinstance(times, EpochTimes):
-            small = self._sample(f"v BETWEEN 1 AND {instants.SMALL}")
-            if isinstance(small, int):
-                raise self._is_a_flag(f"holds {small}, which is not a time")
+        self.pending_tests = tests = ["IS NULL"] if column.nullable else []
+        default = str(getattr(column.server_default, "arg", "")).strip("'(")
+        expected = not tests or default.startswith("0") or table.dialect.zero_marks_are_common
+        # Not always: a partial index on `IS NULL` would not serve the two tests together.
+        if self._zero and (expected or self._holds_zero(tx)):
+            tests.append(self._zero)
+        if not tests:
+            raise time.not_a_time("is NOT NULL, so no row would ever be due")
+        self.stage = self._stage_of(["IS NULL"])
 
-    def _is_a_flag(self, evidence: str) -> ConfigError:
-        name = self.column.name
-        return ConfigError(
-            f"column {name!r} {evidence}; for a flag, pass Outbox(delivered=Flag({name!r}))"
-        )
+    def is_outdated(self, tx: Transaction) -> bool:
+        return self._zero not in (None, *self.pending_tests) and self._holds_zero(tx)
+
+    def _holds_zero(self, tx: Transaction) -> bool:
+        return self.table.sampler(tx, self._column)(f"v {self._zero}") is not None
 
 
 class FlagMark(Mark):
-    def __init__(self, table: ReflectedTable, tx: Transaction, flag: Flag) -> None:
-        super().__init__(table)
-        self.reset = "NULL" if flag.pending is None else self._literal(flag.pending)
-        self.pending_tests = [] if flag.pending is None else [f"= {self.reset}"]
-        if flag.pending is None or (flag.pending is False and self.column.nullable):
-            self.pending_tests.append("IS NULL")
-        self.value = self._literal(flag.done)
-        self.done = f"{self.sql} IS NULL" if flag.done is None else f"{self.sql} = {self.value}"
+    def __init__(
+        self,
+        table: ReflectedTable,
+        time: DeliveryTime | None,
+        tx: Transaction,
+        column: UserColumn,
+        flag: Flag,
+    ) -> None:
+        super().__init__(table, time)
+        self._column = column
+        tests = [self._pending_tests(value) for value in flag.pending]
+        self.pending_tests = list(dict.fromkeys(test for each in tests for test in each))
+        # By the first alone, so that parked rows stay parked when another value is declared.
+        self.stage = self._stage_of(tests[0])
+        self.reset = self._assignment(flag.pending[0])
+        self.assignments.append(self._assignment(flag.done))
+        self.done = self.any_of([self._test(flag.done)])
         if flag.running:
-            self.running = self.any_of([f"= {self._literal(value)}" for value in flag.running])
-        self.stage = self._stage_of(self.pending_tests)
-        loose = flag.pending is False and table.dialect.loosely_typed
-        if loose and isinstance(table.sampler(tx, self.column)("v NOT IN (0, 1)"), str):
+            self.running = self.any_of([self._test(value) for value in flag.running])
+        if flag.failed is not None:
+            self.failed = self.any_of([self._test(flag.failed)])
+            self.fail = self._assignment(flag.failed)
+        if flag.done is None and not column.nullable:
+            raise ConfigError(f"column {column.name!r} is NOT NULL, so Flag's done can't be None")
+        loose = flag.pending[0] is False and table.dialect.loosely_typed
+        if loose and isinstance(table.sampler(tx, column)("v NOT IN (0, 1)"), str):
             raise self._holds_text("pending='f', done='t'")
 
+    def _pending_tests(self, value: Value) -> list[str]:
+        or_null = value is False and self._column.nullable
+        return [self._test(value), "IS NULL"] if or_null else [self._test(value)]
+
+    def _test(self, value: Value) -> str:
+        return "IS NULL" if value is None else f"= {self._literal(value)}"
+
+    def _assignment(self, value: Value) -> str:
+        return f"{self.name} = {'NULL' if value is None else self._literal(value)}"
+
     def _literal(self, value: Value) -> str:
-        real, kind = self.column.type, self._declared_type
+        real, kind = self._column.type, self.table.declared_type(self._column)
+        if type(value) in (bool, int) and isinstance(real, Enum):
+            # A number would be taken for a place in the enum's list.
+            value = f"{value:d}" if f"{value:d}" in real.enums or type(value) is int else value
         if isinstance(value, bool) and isinstance(real, String):
             raise self._holds_text("pending='new', done='sent'")
-        allowed = getattr(kind, "enums", None)
-        plain_text = isinstance(value, str) and not hasattr(value, "name")
-        if allowed and plain_text and value not in allowed:
-            raise ConfigError(
-                f"column {self.column.name!r} can't hold {value!r}; "
-                f"give Flag one of: {', '.join(allowed)}"
-            )
+        self._check_text(value, getattr(kind, "enums", None) or getattr(real, "enums", None))
         if isinstance(value, bool) and type(real).__name__ != "BOOLEAN":
             return f"B'{value:d}'" if type(real).__name__ == "BIT" else f"{value:d}"
         typed = isinstance(kind, Enum) or not isinstance(value, str | int)
         engine = self.table.dialect.engine
         return render(literal(value, kind if typed else None), engine, "Flag's value")
 
+    def _check_text(self, value: Value, allowed: list[str] | None) -> None:
+        if not isinstance(value, str) or hasattr(value, "name"):  # a member of a Python enum
+            return
+        refusal = f"column {self._column.name!r} can't hold {value!r}"
+        if allowed and value not in allowed:
+            raise ConfigError(f"{refusal}; give Flag one of: {', '.join(allowed)}")
+        length = getattr(self._column.type, "length", None)
+        if length and len(value) > length and not self.table.dialect.loosely_typed:
+            raise ConfigError(f"{refusal}, which has over {length} characters; widen the column")
+
     def _holds_text(self, example: str) -> ConfigError:
-        name = self.column.name
+        name = self._column.name
         return ConfigError(
             f"column {name!r} holds text; say which values it takes, "
             f"as in Flag({name!r}, {example})"

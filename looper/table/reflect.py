@@ -10,9 +10,10 @@ from looper.db.dialects import dialect_for
 from looper.db.dialects.base.catalog import TableFacts
 from looper.db.times import Sampler
 from looper.db.transaction import Transaction
-from looper.db.types import UserColumn, UserRow, Value
+from looper.db.types import UserColumn, UserRow, UserType, Value
 from looper.errors import ConfigError
 from looper.table import columns
+from looper.table.order import Rank
 from looper.table.spec import Spec
 
 
@@ -23,6 +24,8 @@ class ReflectedTable:
         real: The table as reflected. Its types decide how values are compared and written.
         declared: The table as the user declared it. Its types decide what a handler receives.
         name: Its name in SQL.
+        delivered: The column that tells a pending row from a delivered one, if there is one.
+        unique: Where it has no primary key, the columns of each unique index, by its name.
     """
 
     def __init__(self, spec: Spec[UserRow], tx: Transaction) -> None:
@@ -34,9 +37,12 @@ class ReflectedTable:
         self.label = str(self.real.name)
         self.name = self.dialect.quote(self.facts.schema, self.real.name)
         self.delivered = columns.mark_column(spec, self.real)
+        self.mark_name = columns.mark_name(self.delivered)
+        self.delivered_at = columns.time_column(spec, self.real)
         self.scheduled = columns.schedule_column(spec, self.real)
         self.version = columns.version_column(spec, self.real)
-        self.key_columns = columns.key_columns(self.real, self.scheduled)
+        self.unique = {} if self.real.primary_key else columns.unique_keys(self.real)
+        self.key_columns = columns.key_columns(spec, self.real, self.unique)
         for key in self.key_columns:
             if type(key.type).__name__ in ("NullType", "BIT"):
                 raise ConfigError(
@@ -44,12 +50,23 @@ class ReflectedTable:
                     "it takes integer, text, UUID, binary and time keys"
                 )
         self.keys = self.dialect.keys(self.key_columns, self.dialect.engine.dialect)
+        self.ranks = self._ranks()
+
+    @property
+    def key_index(self) -> str | None:
+        """The name in SQL of the index on the key, unless that is the primary key."""
+        key = [column.name for column in self.key_columns]
+        return next((self.dialect.quote(n) for n, each in self.unique.items() if each == key), None)
 
     def column(self, column: UserColumn) -> str:
         return self.dialect.quote(self.real.name, column.name)
 
     def as_declared(self, column: UserColumn) -> UserColumn | None:
         return next((c for c in self.declared.c if c.name.lower() == column.name.lower()), None)
+
+    def declared_type(self, column: UserColumn) -> UserType:
+        declared = self.as_declared(column)
+        return column.type if declared is None else declared.type
 
     def is_rewritten(self, column: UserColumn) -> bool:
         """Whether the database or an ORM sets a column anew at each update."""
@@ -72,37 +89,25 @@ class ReflectedTable:
                 return value
         return None
 
-    def refuse_null_keys(self, tx: Transaction) -> None:
+    def refuse_null_keys(self, tx: Transaction, pending: str) -> None:
         for key in self.key_columns:
-            nulls = f"SELECT 1 FROM {self.name} WHERE {self.column(key)} IS NULL LIMIT 1"
-            if self.dialect.loosely_typed and tx.rows(nulls):
+            nulls = f"SELECT 1 FROM {self.name} WHERE {self.column(key)} IS NULL AND {pending}"
+            if (self.dialect.loosely_typed or key.nullable) and tx.rows(f"{nulls} LIMIT 1"):
+                remedy = "NOT NULL" if self.unique else "INTEGER PRIMARY KEY to have rows numbered"
                 raise ConfigError(
                     f"table {self.label!r} has rows whose key {key.name!r} is NULL; fill them in, "
-                    "and declare the column INTEGER PRIMARY KEY to have new rows numbered"
+                    f"and declare the column {remedy}"
                 )
 
-    @functools.cached_property
-    def ordered(self) -> bool:
-        """Whether the schedule is in any index at all."""
-        if self.scheduled is None or self.scheduled.primary_key:
-            return True
-        return any(self.scheduled.name in index.columns for index in self.real.indexes)
-
-    @functools.cached_property
-    def indexed(self) -> bool:
-        """Whether some index finds pending rows in order, without reading delivered ones."""
-        first = self.key_columns[0] if self.scheduled is None else self.scheduled
-        mark = self.delivered.name
-        for index in self.real.indexes:
-            names = [column.name for column in index.columns]
-            conditions = [str(v) for name, v in index.kwargs.items() if name.endswith("_where")]
-            if first.name in names and any(mark in condition for condition in conditions):
-                return True
-            if mark in names and (
-                self.scheduled is None or first.name in names[names.index(mark) :]
-            ):
-                return True
-        return False
+    def _ranks(self) -> list[Rank]:
+        sorts: dict[UserColumn, bool] = {}
+        for name, descending in self.spec.order_by:
+            sorts.setdefault(columns.find(self.spec, self.real, name, "order_by=..."), descending)
+        # An end that only repeats the usual order would cost speed, and retries their place.
+        usual = [(c.name, False) for c in (self.scheduled, *self.key_columns) if c is not None]
+        given = [(column.name, descending) for column, descending in sorts.items()]
+        count = next(n for n in range(len(given) + 1) if given[n:] == usual[: len(given) - n])
+        return [Rank(self.dialect, self.column(c), c, sorts[c]) for c in list(sorts)[:count]]
 
 
 def _reflect(

@@ -1,9 +1,8 @@
 """What the user says about a table. Nothing here touches a database."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, tzinfo
-from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from sqlalchemy import BindParameter, ColumnElement, Connection, Engine, Row, Table, inspect
 from sqlalchemy.sql import visitors
@@ -13,51 +12,19 @@ from looper.backoff import Backoff, checked
 from looper.db.types import Params, UserRow, Value
 from looper.errors import ConfigError
 from looper.options import Duration
+from looper.table.delivered import Clear, Delete, Delivered, Flag
+from looper.table.names import ColumnName, ColumnNames, is_text, name_of, names_of, sorts_of
 
 if TYPE_CHECKING:
     import typing_extensions
-    from sqlalchemy.orm import Mapper, QueryableAttribute
+    from sqlalchemy.orm import Mapper
 
     R = typing_extensions.TypeVar("R", default=Row[Value])  # what a handler receives
 else:
     R = TypeVar("R")
 
-ColumnName: TypeAlias = "str | ColumnElement[Value] | QueryableAttribute[Value]"
 # Given a Connection and a statement's parameters, returns objects whose `pk` is their key.
 Reader = Callable[[Connection, Params], Sequence[UserRow]]
-
-
-@dataclass(frozen=True, init=False)
-class Flag:
-    """A delivered mark that is a flag or a status, not a time.
-
-    Args:
-        column: The column's name.
-        pending: The value of a row that waits. By default 0, false or NULL.
-        done: The value to write. By default 1 or true.
-        running: The value, or values, that your own code writes while it sends a row. Looper
-            never writes it, and goes on treating a row that it has claimed as its own.
-    """
-
-    column: str
-    pending: Value
-    done: Value
-    running: tuple[Value, ...]
-
-    def __init__(
-        self, column: ColumnName, *, pending: Value = False, done: Value = True, running: Value = ()
-    ) -> None:
-        if pending == done or isinstance(pending, list | tuple | set):
-            raise ConfigError(
-                f"Flag needs one pending value and another for done, not {pending!r} and {done!r}"
-            )
-        running = tuple(running) if isinstance(running, list | tuple | set) else (running,)
-        if any(value in (pending, done, None) for value in running):
-            raise ConfigError(
-                f"Flag's running values must differ from pending, done and None, not {running!r}"
-            )
-        name = _name("Flag's column", column)
-        vars(self).update(column=name, pending=pending, done=done, running=running)
 
 
 class Spec(Generic[R]):
@@ -71,7 +38,10 @@ class Spec(Generic[R]):
         *,
         scheduled_at: "ColumnName | None" = "scheduled_at",
         delivered_at: "ColumnName | None" = None,
-        delivered: Flag | None = None,
+        delivered: Delivered | None = None,
+        null_is_due: bool = False,
+        order_by: "ColumnNames | None" = None,
+        key: "ColumnNames | None" = None,
         where: str | ColumnElement[bool] | None = None,
         timezone: str | tzinfo | None = None,
         version: "ColumnName | None" = None,
@@ -81,30 +51,57 @@ class Spec(Generic[R]):
     ) -> None:
         self.table: UserRow = table
         self.mapper = _mapper_of(table)
-        if delivered is not None and (delivered_at is not None or not isinstance(delivered, Flag)):
+        if not isinstance(delivered, Delivered | None):
             raise ConfigError(
-                "pass either delivered_at='column' for a time, or delivered=Flag('column')"
+                "delivered takes Flag('column'), Delete() or Clear(); "
+                "for a time, pass delivered_at='column'"
             )
-        if not (where is None or _is_text(where) or hasattr(where, "self_group")):
+        if not (where is None or is_text(where) or hasattr(where, "self_group")):
             raise ConfigError(f"where must be SQL text or an expression, not {where!r}")
         _refuse_frozen_time(where)
-        self.scheduled_at = None if scheduled_at is None else _name("scheduled_at", scheduled_at)
-        self.flag = delivered
-        self.delivered_at = (
-            delivered.column
-            if delivered
-            else _name("delivered_at", "delivered_at" if delivered_at is None else delivered_at)
-        )
-        if self.scheduled_at == self.delivered_at:
-            raise ConfigError(f"{self.delivered_at!r} can't be both the schedule and the mark")
+        if not isinstance(null_is_due, bool):
+            raise ConfigError(f"null_is_due must be True or False, not {null_is_due!r}")
+        if delivered is None and delivered_at is None:
+            delivered_at = "delivered_at"
+        self.scheduled_at = None if scheduled_at is None else name_of("scheduled_at", scheduled_at)
+        self.delivered_at = None if delivered_at is None else name_of("delivered_at", delivered_at)
+        self.delivered, self.null_is_due = delivered, null_is_due
+        self.order_by, self.key = sorts_of(order_by), names_of("key", key)
         self.where = where
         self.zone = None if timezone is None else options.zone(timezone)
-        self.version = None if version is None else _name("version", version)
-        if self.version == self.delivered_at:
-            raise ConfigError(f"{self.version!r} can't be both the version and the mark")
+        self.version = None if version is None else name_of("version", version)
         self.lease = options.seconds("lease", lease, least=0.5)
         self.max_attempts = options.count("max_attempts", max_attempts, most=1_000_000_000)
         self.backoff = checked(backoff, _DEFAULT_BACKOFF)
+        self._refuse_contradictions()
+
+    @property
+    def flag(self) -> Flag | None:
+        return self.delivered if isinstance(self.delivered, Flag) else None
+
+    @property
+    def mark(self) -> str | None:
+        """The column that tells a pending row from a delivered one. `Delete()` has none."""
+        if isinstance(self.delivered, Clear):
+            return self.scheduled_at
+        return self.flag.column if self.flag else self.delivered_at
+
+    def _refuse_contradictions(self) -> None:
+        written = [name for name in (self.flag and self.flag.column, self.delivered_at) if name]
+        for role, name in (("schedule", self.scheduled_at), ("version", self.version)):
+            if name in written:
+                other = "; to have it emptied, pass delivered=Clear()" if role == "schedule" else ""
+                raise ConfigError(f"{name!r} can't be both the {role} and the mark{other}")
+        if len(set(written)) < len(written):
+            raise ConfigError(f"{written[0]!r} can't be both the flag and delivered_at")
+        if isinstance(self.delivered, Delete) and self.delivered_at:
+            raise ConfigError("Delete() leaves no row to hold a time; leave out delivered_at")
+        clears = isinstance(self.delivered, Clear)
+        if self.scheduled_at is None and (clears or self.null_is_due):
+            option = "Clear()" if clears else "null_is_due"
+            raise ConfigError(f"{option} is about a row's time; name its column as scheduled_at")
+        if clears and self.null_is_due:
+            raise ConfigError("with Clear(), NULL means delivered; leave out null_is_due")
 
     def __repr__(self) -> str:
         return f"Outbox({getattr(self.table, '__name__', None) or str(self.table)!r})"
@@ -141,7 +138,7 @@ def _mapper_of(table: object) -> "Mapper[UserRow] | None":
     mapper: Mapper[UserRow] | None = (
         inspect(table, raiseerr=False) if isinstance(table, type) else None
     )
-    if mapper is None and not (isinstance(table, Table) or _is_text(table)):
+    if mapper is None and not (isinstance(table, Table) or is_text(table)):
         what = table.__name__ if isinstance(table, type) else type(table).__name__
         if hasattr(table, "_default_manager"):
             raise ConfigError(f"{what} is a Django model; pass looper.django.outbox({what})")
@@ -167,14 +164,3 @@ def _is_about_now(moment: datetime) -> bool:
     seconds = (datetime.now(moment.tzinfo) - moment).total_seconds()
     in_some_zone = moment.tzinfo is None and abs(seconds) < 86400
     return moment.microsecond > 0 and 0 <= (seconds % 900 if in_some_zone else seconds) < 5
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _name(option: str, column: object) -> str:
-    name = column if isinstance(column, str) else getattr(column, "name", None)
-    if not _is_text(name):
-        raise ConfigError(f"{option} must be a column or its name, not {column!r}")
-    return str(name)

@@ -68,14 +68,14 @@ def order(turns):
 
 def test_a_retry_queues_by_when_it_became_due_again():
     due, new = candidates(D=0, R=15, S=99), candidates(a=10, b=20)
-    assert order(in_line(due, new, float, False)) == "DaRb"
-    assert order(in_line(due, [], float, False)) == "DRS"
+    assert order(in_line(due, new, float, False, {})) == "DaRb"
+    assert order(in_line(due, [], float, False, {})) == "DRS"
 
 
 def test_rows_with_no_time_take_turns_with_retries():
     due, new = candidates(R=5, S=6), candidates(a=0, b=0, c=0)
-    assert order(in_line(due, new, None, retry_went_last=False)) == "RaSbc"
-    assert order(in_line(due, new, None, retry_went_last=True)) == "aRbSc"
+    assert order(in_line(due, new, None, retry_went_last=False, places={})) == "RaSbc"
+    assert order(in_line(due, new, None, retry_went_last=True, places={})) == "aRbSc"
 
 
 def test_a_page_ends_at_its_bytes_and_before_an_oversize_row():

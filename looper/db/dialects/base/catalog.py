@@ -93,9 +93,12 @@ class Catalog(abc.ABC):
     def change_column(self, column: UserColumn) -> list[str]:
         """The statements that give an existing column this one's type."""
 
-    def due_index(self, schema: str | None, table: str, name: str, columns: Sequence[str]) -> str:
+    def index_term(self, column: UserColumn) -> str:
+        return self.quote(column.name)
+
+    def due_index(self, schema: str | None, table: str, name: str, terms: Sequence[str]) -> str:
         """The start of the statement for an index on the user's table."""
-        listed = ", ".join(map(self.quote, columns))
+        listed = ", ".join(terms)
         return unescape(
             f"CREATE INDEX {self.quote(name)} ON {self.quote(schema, table)} ({listed})"
         )

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
-from sqlalchemy import URL, Connection, Date, DateTime, Engine, Float, Integer, Numeric
+from sqlalchemy import (
+    URL,
+    Connection,
+    Date,
+    DateTime,
+    Engine,
+    Enum,
+    Float,
+    Integer,
+    Numeric,
+    String,
+)
 from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.db.dialects.base.catalog import Catalog
@@ -50,6 +61,7 @@ class Dialect(abc.ABC):
     tasks: ClassVar[TaskOps]
     catalog_class: ClassVar[type[Catalog]]
     typed_times: ClassVar[type[TimeColumn]]
+    text_times: ClassVar[type[TimeColumn]]
     watcher: ClassVar[type[Watcher] | None] = None
     clock: ClassVar[str]  # the database's time, in seconds since 1970
     connections: ClassVar[int] = 4  # that are worth using at once
@@ -150,6 +162,8 @@ class Dialect(abc.ABC):
             return EpochTimes(sql, column, zone)
         if isinstance(column.type, Date | DateTime):
             return self.typed_times(sql, column, zone)
+        if isinstance(column.type, String) and not isinstance(column.type, Enum):
+            return self.text_times(sql, column, zone)
         raise ConfigError(
             f"column {column.name!r} is {type(column.type).__name__}, not a date, a time or a "
             "number; for a flag or a status, pass Outbox(delivered=Flag(...))"
@@ -158,6 +172,11 @@ class Dialect(abc.ABC):
     def as_stored(self, sql: str) -> str:
         """A column's value, past any converter that the application gave the driver."""
         return sql
+
+    def sortable(self, sql: str, column: UserColumn) -> str:
+        """A value that sorts as the column does, and is equal to it when it is sent back."""
+        # A single-precision number is shown rounded.
+        return f"({sql} + 0e0)" if isinstance(column.type, Float) else self.as_stored(sql)
 
     @abc.abstractmethod
     def checksum(self, sql: str) -> str:

@@ -31,6 +31,7 @@ class Terms:
     key_columns: Sequence[str]  # the table's
     value_columns: Sequence[str]  # those that a claim may read along with its rows, or none
     index_hint: str  # as the catalog gave it
+    key_index: str | None  # the one on the key, unless that is the primary key
     clock: str
     # Of a row:
     pending: Sequence[str]  # it is pending if any of these holds
@@ -43,7 +44,8 @@ class Terms:
     stamp: str  # the second part of the digest
     digest: str
     layout: int
-    set_mark: str  # the assignment that marks it
+    set_mark: str | None  # the assignments that mark it, or None if it is deleted
+    clears_time: bool  # they empty its `scheduled_at`
     # Of a row and its entry:
     same: str  # they belong together
     unchanged: str  # the row is certainly the one that was claimed
@@ -57,6 +59,7 @@ class Scan:
     condition: str
     order: str
     sorts: bool = False  # no index has that order
+    nulls: Sequence[str] = ()  # the index's terms ahead of `order`, where every row has NULL
 
 
 class Candidate(NamedTuple):
@@ -117,7 +120,7 @@ class LedgerOps:
     """The portable way to do each step, on one table."""
 
     lock_rows = "FOR UPDATE SKIP LOCKED"
-    by_key = ""  # follows a table's name, to have it searched by primary key
+    by_key = ""  # follows the table's name, to have it searched by its key
     insert_new = "INSERT {} ON CONFLICT DO NOTHING"
     lookahead_pays = True  # a claim of one row is quicker if its candidate is known already
 
@@ -180,10 +183,14 @@ class LedgerOps:
 
     def mark_query(self) -> str:
         terms = self.terms
-        return (
-            f"UPDATE {terms.table} {self.by_key} SET {terms.set_mark} "
-            f"WHERE {self.among} AND {terms.markable}"
-        )
+        write = self.delete_rows() if terms.set_mark is None else self.update_rows(terms.set_mark)
+        return f"{write} AND {terms.markable}"
+
+    def update_rows(self, assignments: str) -> str:
+        return f"UPDATE {self.terms.table} {self.by_key} SET {assignments} WHERE {self.among}"
+
+    def delete_rows(self) -> str:
+        return f"DELETE FROM {self.terms.table} WHERE {self.among}"
 
     def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
         """Mark rows that are still held and unchanged. If any is not, the caller rolls back."""
@@ -224,8 +231,18 @@ class LedgerOps:
         values = [f"{terms.position} AS looper_at", f"{terms.size} AS looper_size", *extra]
         return (
             f"SELECT {self.select_keys}, {', '.join(values)} FROM {terms.table} {hint} "
-            f"WHERE ({pending}) AND {scan.condition} ORDER BY {scan.order} LIMIT :limit"
+            f"WHERE ({pending}) AND {scan.condition} ORDER BY {self.order_by(scan)} LIMIT :limit"
         )
+
+    def nth(self, scan: Scan, value: str, direction: str, n: int) -> str:
+        """A subquery for the nth pending row's `value`, by which the scan is ordered."""
+        return (
+            f"(SELECT {value} FROM {self.terms.table} WHERE ({' OR '.join(self.terms.pending)}) "
+            f"AND {scan.condition} ORDER BY {self.order_by(scan)} LIMIT 1 OFFSET {n - 1})"
+        )
+
+    def order_by(self, scan: Scan) -> str:
+        return scan.order
 
     def new_entry(self, keys: str, seen: str, digest: str) -> str:
         """The middle of an insert of new entries, up to its FROM."""

@@ -55,7 +55,8 @@ class MySQLCatalog(Catalog):
     def _hint(self, tx: Transaction, table: Table) -> str:
         # Where a range covers much of the table, the planner drops it and reads every pending row
         # before the position. Forcing prevents that, and naming all leaves it the choice of index.
-        usable, name = ["PRIMARY"], self.quote(table.schema, table.name)
+        usable = ["PRIMARY"] if table.primary_key else []
+        name = self.quote(table.schema, table.name)
         for index in sorted(self.quote(index.name) for index in table.indexes):
             try:
                 tx.rows(f"SELECT 1 FROM {name} FORCE INDEX ({index}) LIMIT 0")
@@ -103,6 +104,10 @@ class MySQLCatalog(Catalog):
 
     def create_index(self, index: Index) -> str:
         return self.render(CreateIndex(index))  # MySQL has no IF NOT EXISTS for it
+
+    def index_term(self, column: UserColumn) -> str:
+        # It indexes only the start of a TEXT. That is enough for a time or a status.
+        return super().index_term(column) + ("(64)" if "TEXT" in type(column.type).__name__ else "")
 
     def rename_table(self, schema: str | None, old: str, new: str) -> str:
         return unescape(f"RENAME TABLE {self.quote(schema, old)} TO {self.quote(schema, new)}")

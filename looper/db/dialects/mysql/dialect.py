@@ -4,14 +4,14 @@ import math
 from datetime import tzinfo
 from typing import ClassVar
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Enum
 from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 
 from looper.db.dialects.base.dialect import Dialect
 from looper.db.dialects.mysql.catalog import MySQLCatalog, error_code
 from looper.db.dialects.mysql.ops import MariaDBOps, MySQLKeys, MySQLOps
 from looper.db.dialects.mysql.tasks import MariaDBTasks, MySQLTasks
-from looper.db.dialects.mysql.times import MySQLTimes, MySQLTimestamps
+from looper.db.dialects.mysql.times import MySQLTextTimes, MySQLTimes, MySQLTimestamps
 from looper.db.errors import ErrorKind
 from looper.db.times import TimeColumn
 from looper.db.transaction import cursor_of, driver_of
@@ -34,6 +34,7 @@ class MySQL(Dialect):
     tasks = MySQLTasks()
     catalog_class = MySQLCatalog
     typed_times = MySQLTimes
+    text_times = MySQLTextTimes
     # UNIX_TIMESTAMP(NOW()) passes through the connection's zone, and is wrong for an hour a year.
     clock = "(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00', UTC_TIMESTAMP(6)) / 1e6)"
     zero_marks_are_common = True
@@ -84,6 +85,11 @@ class MySQL(Dialect):
         if type(column.type).__name__ == "TIMESTAMP":
             return MySQLTimestamps(sql, column, zone)
         return super().time_column(sql, column, zone)
+
+    def sortable(self, sql: str, column: UserColumn) -> str:
+        # An enum sorts by its place in the list, but is compared with text as text.
+        is_enum = isinstance(column.type, Enum)
+        return f"CAST({sql} AS UNSIGNED)" if is_enum else super().sortable(sql, column)
 
     def checksum(self, sql: str) -> str:
         return f"coalesce(crc32({sql}), 0)"

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Sequence
 
 from looper.db.dialects.base.keys import Keys
-from looper.db.dialects.base.ops import NEW_ENTRY, Candidate, LedgerOps, Page, Scan, Wait
+from looper.db.dialects.base.ops import NEW_ENTRY, Candidate, LedgerOps, Page, Scan, Terms, Wait
 from looper.db.errors import Outdated
 from looper.db.transaction import Transaction, cursor_of, driver_of
 from looper.db.types import Key, Params
@@ -37,8 +37,11 @@ class MySQLKeys(Keys):
 
 
 class MySQLOps(LedgerOps):
-    by_key = "FORCE INDEX (PRIMARY)"
     insert_new = "INSERT IGNORE {}"
+
+    def __init__(self, terms: Terms) -> None:
+        self.by_key = f"FORCE INDEX ({terms.key_index or 'PRIMARY'})"
+        super().__init__(terms)
 
     def pending_ranges(self) -> Sequence[str]:
         # With an OR between them, all of the rows would be sorted.
@@ -53,6 +56,22 @@ class MySQLOps(LedgerOps):
             return parts[0]
         order = ", ".join(["looper_at", *self.keys.names])
         return f"({') UNION ALL ('.join(parts)}) ORDER BY {order} LIMIT :limit"
+
+    def nth(self, scan: Scan, value: str, direction: str, n: int) -> str:
+        terms = self.terms
+        queries = [
+            f"(SELECT {value} AS v FROM {terms.table} {terms.index_hint} WHERE {pending} "
+            f"AND {scan.condition} ORDER BY {scan.order} LIMIT"
+            for pending in self.pending_ranges()
+        ]
+        if len(queries) == 1:
+            return f"{queries[0]} 1 OFFSET {n - 1})"
+        union = " UNION ALL ".join(f"{query} {n})" for query in queries)
+        return f"(SELECT v FROM ({union}) found ORDER BY v {direction} LIMIT 1 OFFSET {n - 1})"
+
+    def delete_rows(self) -> str:
+        # Only the form for several tables takes an index's name.
+        return f"DELETE {self.terms.table} FROM {self.rows_by_key}"
 
     def read_ahead(self, tx: Transaction, candidates: list[Candidate]) -> list[Candidate]:
         """Copy the small rows, each with a fingerprint, to save each claim a statement."""
@@ -96,9 +115,16 @@ class MySQLOps(LedgerOps):
 
     def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
         terms, params = self.terms, params | self.keys.bind(keys)
+        delete = f"{self._delete_query()} AND {terms.held} AND {terms.unchanged}"
+        if terms.set_mark is None or terms.clears_time:
+            # The mark leaves nothing to compare the entry with, so it comes last.
+            return (
+                len(self.lock(tx, keys)) == len(keys)
+                and tx.count(delete, params) == len(keys)
+                and tx.count(self.mark_query(), params) == len(keys)
+            )
         if not self._mark_without_waiting(tx, keys, params):
             return False
-        delete = f"{self._delete_query()} AND {terms.held} AND {terms.unchanged}"
         if len(keys) == 1:
             # One key is never scanned for, and the join would take longer to plan than to run.
             delete = (
@@ -120,8 +146,8 @@ class MySQLOps(LedgerOps):
         # By itself, a small ledger is scanned despite FORCE INDEX, and others' entries deadlock.
         terms = self.terms
         return (
-            f"DELETE _entry FROM {terms.table} {self.by_key} "
-            f"STRAIGHT_JOIN {terms.ledger} _entry {self.by_key} ON {terms.same} WHERE {self.among}"
+            f"DELETE _entry FROM {terms.table} {self.by_key} STRAIGHT_JOIN {terms.ledger} _entry "
+            f"FORCE INDEX (PRIMARY) ON {terms.same} WHERE {self.among}"
         )
 
     def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:

@@ -2,6 +2,7 @@
 
 from datetime import UTC, tzinfo
 
+from looper.db.text_times import TextTimes
 from looper.db.times import TypedTimes
 from looper.db.types import Params, UserColumn, Value
 
@@ -45,3 +46,19 @@ class MySQLTimestamps(MySQLTimes):
     def window(self, now: float, example: Value) -> Params:
         # Wide enough for the hour that the connection's zone may be repeating.
         return super().window(now, example) | {"low": now - 3600, "high": now + 3600}
+
+
+class MySQLTextTimes(TextTimes):
+    def matches(self, text: str, pattern: str) -> str:
+        return f"{text} REGEXP '{pattern}'"
+
+    def wall_seconds(self, text: str) -> str:
+        # Whatever a cast leaves over is an error inside a write.
+        clock = f"regexp_substr(substr({text}, 12, 15), '^[0-9.\\:]*')"
+        moment = f"CAST(rtrim(concat(left({text}, 10), ' ', {clock})) AS DATETIME(6))"
+        return f"(TIMESTAMPDIFF(MICROSECOND, {EPOCH}, {moment}) / 1e6)"
+
+    def instant_seconds(self, text: str) -> str:
+        digits = f"replace(regexp_substr(substr({text}, 17), '[+-][0-9\\:]+'), '\\:', '')"
+        offset = f"CAST(rpad(coalesce({digits}, ''), 5, '0') AS SIGNED)"  # as in -530
+        return f"({self.wall_seconds(text)} - {offset} DIV 100 * 3600 - {offset} MOD 100 * 60)"

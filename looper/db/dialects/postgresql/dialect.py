@@ -13,7 +13,7 @@ from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.postgresql.catalog import PostgreSQLCatalog
 from looper.db.dialects.postgresql.ops import PostgreSQLKeys, PostgreSQLOps
 from looper.db.dialects.postgresql.tasks import PostgreSQLTasks
-from looper.db.dialects.postgresql.times import PostgreSQLTimes
+from looper.db.dialects.postgresql.times import PostgreSQLTextTimes, PostgreSQLTimes
 from looper.db.errors import ErrorKind
 from looper.db.transaction import cursor_of, driver_of, unescape
 from looper.db.types import UserColumn
@@ -87,6 +87,7 @@ class PostgreSQL(Dialect):
     tasks = PostgreSQLTasks()
     catalog_class = PostgreSQLCatalog
     typed_times = PostgreSQLTimes
+    text_times = PostgreSQLTextTimes
     watcher = Listener
     clock = "(SELECT date_part('epoch', statement_timestamp()))"
 

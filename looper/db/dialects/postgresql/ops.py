@@ -85,7 +85,8 @@ class PostgreSQLOps(LedgerOps):
         """Gives each candidate, how many were won, and its values. Too many bytes claim nothing."""
         terms, keys = self.terms, ", ".join(self.keys.names)
         values = [f"{column} AS value_{n}" for n, column in enumerate(terms.value_columns)]
-        found = self.scan_query(scan, f"{terms.digest} AS digest", f"{terms.due} AS due", *values)
+        entry = [f"{terms.seen} AS seen", f"{terms.digest} AS digest", f"{terms.due} AS due"]
+        found = self.scan_query(scan, *entry, *values)
         fits = "(SELECT fits FROM total)"
         results = ["(SELECT count(*) FROM won)", *(f"value_{n}" for n in range(len(values)))]
         return (
@@ -93,15 +94,17 @@ class PostgreSQLOps(LedgerOps):
             f"total AS (SELECT sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} "
             "AS fits FROM found), "
             # The scan's subquery read an older snapshot, so only this write can say who won.
-            f"won AS (INSERT {self.new_entry(keys, 'coalesce(looper_at, -1)', 'digest')} "
+            f"won AS (INSERT {self.new_entry(keys, 'seen', 'digest')} "
             f"FROM found WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
             f"SELECT {keys}, looper_at, looper_size, "
             f"{', '.join(f'CASE WHEN {fits} THEN {each} END' for each in results)} FROM found"
         )
 
     def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
-        # Rows and entries are compared by a sum of 64-bit hashes, which spares each a look-up.
         terms = self.terms
+        if terms.clears_time:  # RETURNING would give the new value
+            return super().settle_unchanged(tx, keys, params)
+        # Rows and entries are compared by a sum of 64-bit hashes, which spares each a look-up.
         query = (
             f"WITH marked AS ({self.mark_query()} RETURNING {_hash(terms.seen, terms.stamp)}), "
             "total AS MATERIALIZED (SELECT count(*), sum(hash) FROM marked), "
@@ -111,6 +114,10 @@ class PostgreSQLOps(LedgerOps):
             "SELECT count(*) = :count AND sum(hash) = (SELECT sum FROM total) FROM deleted"
         )
         return bool(tx.scalar(query, params | self.keys.bind(keys) | {"count": len(keys)}))
+
+    def order_by(self, scan: Scan) -> str:
+        # The planner does not see that a column which IS NULL is the same in every row.
+        return ", ".join([*scan.nulls, scan.order])
 
     def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:
         # An upsert, since the planner may answer a join with a scan. Every entry exists.

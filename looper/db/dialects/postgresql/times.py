@@ -2,6 +2,7 @@
 
 from datetime import UTC, tzinfo
 
+from looper.db.text_times import TextTimes
 from looper.db.times import TypedTimes
 from looper.db.types import UserColumn
 
@@ -21,3 +22,15 @@ class PostgreSQLTimes(TypedTimes):
     def digits(self) -> int:
         precision = getattr(self.column.type, "precision", None)
         return 6 if precision is None else int(precision)
+
+
+class PostgreSQLTextTimes(TextTimes):
+    def matches(self, text: str, pattern: str) -> str:
+        # A regular expression takes longer under a language's collation, or is refused.
+        return f"CAST({text} AS text) COLLATE \"C\" ~ '{pattern}'"
+
+    def wall_seconds(self, text: str) -> str:
+        return f"date_part('epoch', CAST({text} AS timestamp))"
+
+    def instant_seconds(self, text: str) -> str:
+        return f"date_part('epoch', CAST({text} AS timestamptz))"

@@ -74,8 +74,8 @@ class SQLiteCatalog(Catalog):
     def change_column(self, column: UserColumn) -> list[str]:
         return []  # it holds any value already
 
-    def due_index(self, schema: str | None, table: str, name: str, columns: Sequence[str]) -> str:
-        listed = ", ".join(map(self.quote, columns))
+    def due_index(self, schema: str | None, table: str, name: str, terms: Sequence[str]) -> str:
+        listed = ", ".join(terms)
         return unescape(
             f"CREATE INDEX {self.quote(schema, name)} ON {self.quote(table)} ({listed})"
         )

@@ -51,10 +51,10 @@ class SQLiteTimes(EpochTimes):
             f"THEN substr({sql}, 11, 1) || ltrim(substr({sql}, 17), '0123456789:.') END"
         )
 
-    def differs_from(self, position: str) -> str:
+    def differs_from(self, seen: str) -> str:
         # An ORM that saves the row may spell the same time in its own way.
-        other = f"coalesce({_seconds(position, self._known_zone)} <> {self.seconds}, 1)"
-        return f"({super().differs_from(position)} AND {other})"
+        other = f"coalesce({_seconds(seen, self._known_zone)} <> {self.seconds}, 1)"
+        return f"({super().differs_from(seen)} AND {other})"
 
     @property
     def quick_cases(self) -> str:
