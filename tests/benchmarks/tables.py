@@ -46,7 +46,7 @@ def contender(*, keys=(Integer,), body="x" * 100, shuffled=False, flag=False):
             for n in range(ROWS)
         ]
         db.execute(table.insert(), rows)
-        outbox = Outbox("mailings", delivered=Flag("sent") if flag else None)
+        outbox = Outbox("mailings", timezone="UTC", delivered=Flag("sent") if flag else None)
         db.execute(target_of(outbox, db.engine).index_ddl())
         rest(db)
         rate = isolated(worker, db.url, ROWS, outbox)

@@ -6,7 +6,8 @@ Work is counted by the database, in rows read or instructions run, never timed.
 import pytest
 from sqlalchemy import NullPool, create_engine, event
 
-from looper import Flag, Outbox, Worker, next_for_delivery
+from looper import Clear, Delete, Flag, Outbox, Worker, next_for_delivery
+from tests.benchmarks import shapes
 from tests.benchmarks.harness import fill, rest
 from tests.support import LEDGER, deliver_all, eventually
 
@@ -131,3 +132,47 @@ def test_indexes_may_be_ignored_or_dropped_under_a_claimer(db):
     with next_for_delivery(db.engine, "mailings")[0]:
         db.execute("DROP INDEX due ON mailings")
     assert deliver_all(db, "mailings") == [2]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"priority": ("INT", "nullif(id % 3, 0)")}, {"order_by": "priority desc"}),
+        ({"seq": ("INT", "id")}, {"order_by": "seq desc"}),
+        ({"a": ("INT", "id % 2"), "b": ("INT", "id")}, {"order_by": "a desc, b"}),
+        ({"scheduled_at": shapes.MARK}, {"null_is_due": True}),
+        ({"status": ("VARCHAR(9)", "'queued'")}, {"delivered": shapes.STATUS, "order_by": "id"}),
+        ({}, {"delivered": Delete()}),
+        ({}, {"delivered": Clear()}),
+    ],
+    ids=["levels", "sequence", "two ranks", "no times", "statuses", "delete", "clear"],
+)
+def test_a_claim_of_any_shape_does_not_read_the_backlog(empty, columns, options):
+    outbox = Outbox("mailings", timezone="UTC", **options)
+    shapes.build(empty, ROWS, outbox, **columns)
+    assert reads_for_claims(empty, outbox) < 0.1 * ROWS
+
+
+def test_high_rows_that_are_not_yet_due_are_not_read(empty):
+    outbox = Outbox("mailings", timezone="UTC", order_by="priority desc")
+    shapes.build(empty, ROWS + 50, outbox, **shapes.high_rows_not_due(ROWS))
+    assert reads_for_claims(empty, outbox) < 0.1 * ROWS
+    meter = Meter(empty)
+    before = meter.reads()
+    with Worker(meter.engine, outbox, deliver=id, sleep=0.01).background() as worker:
+        for _ in range(10):
+            last = worker._looper.last_poll
+            eventually(lambda last=last: worker._looper.last_poll != last)
+    meter.engine.dispose()
+    assert meter.reads() - before < 3 * ROWS  # SQLite has to look once at how times are spelt
+
+
+def reads_for_claims(db, outbox, count=50):
+    """What one claim reads, on average. Any scan of the table would be many times the limit."""
+    meter = Meter(db)
+    before = meter.reads()
+    for _ in range(count):
+        with next_for_delivery(meter.engine, outbox)[0]:
+            pass
+    meter.engine.dispose()
+    return (meter.reads() - before) / count
