@@ -139,12 +139,13 @@ def scan_of(sql: Sql, lane: Lane, name: str) -> Scan:
 
 
 def scan_of_held(sql: Sql, lane: Lane) -> Scan:
-    """The search for the rows of one level that have an entry, last first."""
+    """The search for a level's rows that have an entry or are outside `where`, last first."""
     schedule = sql.target.schedule if lane.shape is Shape.TIMED else None
     order = [schedule.sql, *sql.key_columns] if schedule else sql.key_columns
     due = sql.reached if schedule else "1 = 1"
+    passed_over = f"{sql.of_entry('1')} = 1 OR NOT coalesce({sql.where}, 1 = 0)"
     return Scan(
-        f"{condition_of(sql, lane)} AND {due} AND {sql.of_entry('1')} = 1",
+        f"{condition_of(sql, lane)} AND {due} AND ({passed_over})",
         ", ".join(f"{column} DESC" for column in order),
         nulls=_nulls(sql, lane, backwards=True),
     )

@@ -211,7 +211,7 @@ class Scanner:
             spent.in_vain += cost
 
     def _skip_held(self, tx: Transaction, lane: Lane, params: Params) -> None:
-        """Nothing more is free, so later polls can start behind the last held or parked row."""
+        """Nothing more is free, so later polls can start behind the last row that is not."""
         sql = self._ledger.sql
         scan = scan_of_held(sql, lane)
         rows = tx.rows(

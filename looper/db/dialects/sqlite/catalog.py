@@ -1,9 +1,11 @@
 """SQLite's catalog, and types for columns that hold whatever they were given."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
-from sqlalchemy import Date, DateTime, Dialect, Integer, Table
+from sqlalchemy import Date, DateTime, Dialect, Integer, Table, UniqueConstraint
 from sqlalchemy.types import UserDefinedType
 
 from looper.db import instants
@@ -56,10 +58,22 @@ class SQLiteCatalog(Catalog):
             elif type(column.type).__name__ == "NUMERIC":
                 # So is any type name that SQLite doesn't know, such as UUID, whatever it holds.
                 column.type = column.type if getattr(column.type, "precision", 0) else AsStored()
+        if not table.primary_key:
+            self._add_unique_constraints(tx, table)
         numbered = [isinstance(key.type, Integer) for key in table.primary_key] == [True]
         definition = self.definition(tx, table.schema, table.name)
         recycles = numbered and not re.search(r"\bAUTOINCREMENT\b", definition, re.I)
         return TableFacts(table.schema, recycles_keys=recycles)
+
+    def _add_unique_constraints(self, tx: Transaction, table: Table) -> None:
+        """Reflection reads them from the table's SQL, and misses `VARCHAR(9) UNIQUE`."""
+        rows = tx.rows(
+            "SELECT list.name, info.name FROM pragma_index_list(:name, :schema) list, "
+            "pragma_index_info(list.name, :schema) info WHERE origin = 'u' ORDER BY 1, seqno",
+            {"name": table.name, "schema": table.schema or "main"},
+        )
+        for name, parts in itertools.groupby(rows, itemgetter(0)):
+            table.append_constraint(UniqueConstraint(*map(itemgetter(1), parts), name=name))
 
     def definition(self, tx: Transaction, schema: str | None, name: str) -> str:
         query = (
