@@ -1,25 +1,30 @@
 """Create the ledger in a migration."""
 
-from django.db import transaction
+import sqlalchemy
+from django.db import router, transaction
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.backends.utils import split_identifier
 from django.db.migrations.operations.base import Operation
+from django.db.migrations.serializer import BaseSerializer, Serializer, serializer_factory
 from django.db.migrations.state import ProjectState
 from django.db.models import Model
 
 from looper.django.connections import borrow
+from looper.django.fields import FieldNames
 from looper.django.outboxes import outbox
 from looper.outbox import inspect
-from looper.table.delivered import Flag
+from looper.table.delivered import Clear, Delete, Delivered, Flag
 
 
 class CreateLedger(Operation):
     """A migration operation that creates a model's ledger, for workers that may not create tables.
 
     Args:
-        model_name: A model of the migration's own app.
-        scheduled_at: As passed to `outbox`, like the next two.
+        model_name: A model of the migration's own app, or another's as `"app.Model"`.
+        scheduled_at: As passed to `outbox`, like the rest.
         delivered_at: The field for the time of delivery.
-        delivered: A `Flag`, in place of `delivered_at`.
+        delivered: A `Flag`, `Delete()` or `Clear()`.
+        key: Never needed, as it is the model's primary key.
     """
 
     reduces_to_sql = False  # the ledger's key takes its type from the table as it then stands
@@ -30,12 +35,14 @@ class CreateLedger(Operation):
         *,
         scheduled_at: str | None = "scheduled_at",
         delivered_at: str | None = None,
-        delivered: Flag | None = None,
+        delivered: Delivered | None = None,
+        key: FieldNames | None = None,
     ) -> None:
         self.model_name = model_name
         self.scheduled_at = scheduled_at
         self.delivered_at = delivered_at
         self.delivered = delivered
+        self.key = key
 
     def describe(self) -> str:
         return f"Create Looper's ledger for {self.model_name}"
@@ -50,7 +57,7 @@ class CreateLedger(Operation):
         before: ProjectState,
         after: ProjectState,
     ) -> None:
-        self._apply(after.apps.get_model(app_label, self.model_name), editor, create=True)
+        self._apply(self._model(app_label, after), editor, create=True)
 
     def database_backwards(
         self,
@@ -59,11 +66,17 @@ class CreateLedger(Operation):
         before: ProjectState,
         after: ProjectState,
     ) -> None:
-        self._apply(before.apps.get_model(app_label, self.model_name), editor, create=False)
+        self._apply(self._model(app_label, before), editor, create=False)
+
+    def _model(self, app_label: str, state: ProjectState) -> type[Model]:
+        other_app, _, name = self.model_name.rpartition(".")
+        model: type[Model] = state.apps.get_model(other_app or app_label, name)
+        return model
 
     def _apply(self, model: type[Model], editor: BaseDatabaseSchemaEditor, *, create: bool) -> None:
         alias = editor.connection.alias
-        if not self.allow_migrate_model(alias, model):
+        # Not `self.allow_migrate_model`, which turns down every unmanaged model and every proxy.
+        if not router.allow_migrate_model(alias, model) or _has_no_table(model, editor):
             return
         box = outbox(
             model,
@@ -71,6 +84,7 @@ class CreateLedger(Operation):
             scheduled_at=self.scheduled_at,
             delivered_at=self.delivered_at,
             delivered=self.delivered,
+            key=self.key,
         )
         with (
             transaction.atomic(alias),  # on MySQL a migration has none, and savepoints need one
@@ -80,3 +94,28 @@ class CreateLedger(Operation):
         name = target.table.dialect.catalog.name_of(target.ledger)
         statement = target.ledger_ddl() if create else f"DROP TABLE IF EXISTS {name}"
         editor.execute(statement, None)
+
+
+def _has_no_table(model: type[Model], editor: BaseDatabaseSchemaEditor) -> bool:
+    """Whether a model's table is not for migrations to make, and is missing, as in a test."""
+    meta = (model._meta.concrete_model or model)._meta
+    if meta.can_migrate(editor.connection):
+        return False
+    schema, name = split_identifier(meta.db_table)
+    return not sqlalchemy.inspect(borrow(editor.connection)).has_table(name, schema or None)
+
+
+class _DeliveredSerializer(BaseSerializer):
+    """Lets `squashmigrations` write a `CreateLedger` out again."""
+
+    def serialize(self) -> tuple[str, set[str]]:
+        arguments, imports = [], {"import looper"}
+        for name, value in vars(self.value).items():
+            code, needed = serializer_factory(value).serialize()
+            arguments.append(f"{name}={code}")
+            imports |= needed
+        return f"looper.{type(self.value).__name__}({', '.join(arguments)})", imports
+
+
+for _kind in (Flag, Delete, Clear):
+    Serializer.register(_kind, _DeliveredSerializer)

@@ -1,6 +1,5 @@
 """An `Outbox` whose rows are a Django model's instances."""
 
-import enum
 from datetime import datetime, tzinfo
 from typing import Any, TypeVar
 
@@ -22,13 +21,15 @@ from sqlalchemy import (
 from sqlalchemy.types import NullType, TypeEngine
 
 from looper.backoff import Backoff
+from looper.db.dialects import dialect_for
 from looper.db.transaction import escape
-from looper.django import conditions
+from looper.django import conditions, deletion, fields
 from looper.django.connections import Wrapper, alias_of, wrapper_for
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.outbox import Outbox
-from looper.table.delivered import Flag
+from looper.table.delivered import Delete, Delivered, Flag
+from looper.table.names import Sort
 from looper.table.spec import Reader
 
 M = TypeVar("M", bound=Model)
@@ -40,7 +41,10 @@ def outbox(
     using: str | None = None,
     scheduled_at: str | None = "scheduled_at",
     delivered_at: str | None = None,
-    delivered: Flag | None = None,
+    delivered: Delivered | None = None,
+    null_is_due: bool = False,
+    order_by: fields.Ordering | None = None,
+    key: fields.FieldNames | None = None,
     where: Q | str | None = None,
     version: str | None = None,
     lease: Duration = 30,
@@ -53,9 +57,14 @@ def outbox(
         model: The model. Its managers' filters don't apply; use `where`.
         using: The database's alias. By default, the one that the routers write the model to.
         scheduled_at: The field that says when a row is due. None if rows are due at once.
-        delivered_at: The field that is NULL until Looper writes the time of delivery to it.
-            By default `delivered_at`.
-        delivered: A `Flag` that names a field, in place of `delivered_at`.
+        delivered_at: The field that Looper writes the time of delivery to. Without `delivered`,
+            it is NULL until then, and is called `delivered_at` by default.
+        delivered: A `Flag` that names a field, `Delete()` or `Clear()`. `Delete()` sends no
+            signals, and is refused for a model that needs Django's `on_delete`.
+        null_is_due: A NULL `scheduled_at` means now. By default it means not scheduled.
+        order_by: The fields that order due rows ahead of their time, as in `"-priority"`,
+            `F("priority").desc()` or a list. NULL goes last. `Meta.ordering` doesn't apply.
+        key: Never needed: it is the model's primary key, be it only a unique index in the table.
         where: Deliver only rows that match this `Q` or SQL text. Write the present as `Now()`.
         version: A row runs again if, and only if, this field changed since it was claimed.
         lease: How long after its worker's death a row is given to another.
@@ -69,18 +78,22 @@ def outbox(
         raise ConfigError(f"where must be a Q or SQL text, not {type(where).__name__}")
     if isinstance(where, Q):
         conditions.refuse_frozen_time(where)
+    fields.refuse_other_key(model, key)
+    alias = using or router.db_for_write(model)
     if isinstance(delivered, Flag):
-        delivered = _as_stored(model, delivered)
+        delivered = fields.stored_flag(model, delivered, alias)
     elif delivered is None:
-        delivered_at = _column(model, delivered_at or "delivered_at", "delivered_at")
+        delivered_at = delivered_at or "delivered_at"
     return ModelOutbox(
         model,
-        using or router.db_for_write(model),
+        alias,
         where=where,
-        version=version and _column(model, version, "version"),
-        scheduled_at=scheduled_at and _column(model, scheduled_at, "scheduled_at"),
-        delivered_at=delivered_at,
+        version=fields.column(model, version, "version"),
+        scheduled_at=fields.column(model, scheduled_at, "scheduled_at"),
+        delivered_at=fields.column(model, delivered_at, "delivered_at"),
         delivered=delivered,
+        null_is_due=null_is_due,
+        order_by=fields.sorts(model, order_by),
         lease=lease,
         max_attempts=max_attempts,
         backoff=backoff,
@@ -99,7 +112,9 @@ class ModelOutbox(Outbox[M]):
         version: str | None,
         scheduled_at: str | None,
         delivered_at: str | None,
-        delivered: Flag | None,
+        delivered: Delivered | None,
+        null_is_due: bool,
+        order_by: list[Sort],
         lease: Duration,
         max_attempts: int,
         backoff: Backoff | None,
@@ -107,12 +122,17 @@ class ModelOutbox(Outbox[M]):
         self.model, self.alias = model, alias
         self.q = where if isinstance(where, Q) else None
         schema, name = split_identifier(model._meta.db_table)
-        keys = (Column(str(key.column), _key_type(key)) for key in model._meta.pk_fields)
+        keys = (
+            Column(str(key.column), _key_type(key), primary_key=True)
+            for key in model._meta.pk_fields
+        )
         super().__init__(
             Table(name, MetaData(), *keys, schema=schema or None),
             scheduled_at=scheduled_at,
             delivered_at=delivered_at,
             delivered=delivered,
+            null_is_due=null_is_due,
+            order_by=order_by,  # type: ignore[arg-type]
             where=None if isinstance(where, Q) else where,
             version=version,
             timezone=wrapper_for(alias).timezone_name,
@@ -126,8 +146,8 @@ class ModelOutbox(Outbox[M]):
 
     def rewritten_columns(self) -> frozenset[str]:
         """The columns that Django sets anew on every save."""
-        fields = _own_fields(self.model).values()
-        return frozenset(str(field.column) for field in fields if getattr(field, "auto_now", False))
+        own = fields.own_fields(self.model)
+        return frozenset(str(field.column) for field in own if getattr(field, "auto_now", False))
 
     def condition(self, engine: Engine) -> str | ColumnElement[bool] | None:
         if self.q is None:
@@ -136,15 +156,19 @@ class ModelOutbox(Outbox[M]):
 
     def reader(self, engine: Engine, among: str) -> Reader:
         """Django writes the SELECT and converts the values. Looper's transaction runs it."""
+        # Not in `outbox()`, which may be called before every model that points here is loaded.
+        if isinstance(self.delivered, Delete):
+            deletion.refuse_partial_delete(self.model)
+        self._refuse_reordered_key(engine, among)
         wrapper, query = self._wrapper(engine), Query(self.model)
         query.clear_ordering(force=True)
         compiler = query.get_compiler(connection=wrapper)
         select, params = compiler.as_sql()
         statement = text(f"{escape(select % params)} WHERE {among}")
-        fields = [column.target for column, *_ in compiler.select]
-        names = [field.attname for field in fields]
+        loaded = [column.target for column, *_ in compiler.select]
+        names = [field.attname for field in loaded]
         # On PostgreSQL it is Django's cursor, not a converter, that sets or drops a time's zone.
-        kinds = [field.db_type(wrapper) for field in fields] if engine.name == "postgresql" else []
+        kinds = [field.db_type(wrapper) for field in loaded] if engine.name == "postgresql" else []
         times = [n for n, kind in enumerate(kinds) if kind == "timestamp with time zone"]
         alias, from_db = wrapper.alias, self.model.from_db
 
@@ -156,6 +180,21 @@ class ModelOutbox(Outbox[M]):
 
         return read
 
+    def _refuse_reordered_key(self, engine: Engine, among: str) -> None:
+        """Instances are matched to claims by `pk`, so (1, 2) would be taken for (2, 1)."""
+        quote = dialect_for(engine).quote
+        places = {
+            field.attname: among.index(name)
+            for field in self.model._meta.pk_fields
+            if (name := quote(self.table.name, str(field.column))) in among
+        }
+        in_table = sorted(places, key=places.__getitem__)
+        if in_table != list(places):
+            raise ConfigError(
+                f"{self.model.__name__}'s key is in another order than its table's; "
+                f"write CompositePrimaryKey({', '.join(map(repr, in_table))})"
+            )
+
     def _wrapper(self, engine: Engine) -> Wrapper:
         wrapper = wrapper_for(alias_of(engine))
         if wrapper.timezone_name != wrapper_for(self.alias).timezone_name:
@@ -164,38 +203,6 @@ class ModelOutbox(Outbox[M]):
                 f"write outbox({self.model.__name__}, using={wrapper.alias!r})"
             )
         return wrapper
-
-
-def _as_stored(model: type[Model], flag: Flag) -> Flag:
-    """The flag with its field's column, and with the values of any choices."""
-    settings = {name: _plain(value) for name, value in vars(flag).items() if name != "column"}
-    return Flag(_column(model, flag.column, "Flag"), **settings)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(each) for each in value]
-    return value.value if isinstance(value, enum.Enum) else value
-
-
-def _own_fields(model: type[Model]) -> dict[str, "Field[object, object]"]:
-    """The fields in the model's own table, which leaves out a parent model's."""
-    table_owner = model._meta.concrete_model or model
-    return {field.name: field for field in table_owner._meta.local_concrete_fields}
-
-
-def _column(model: type[Model], name: str, option: str) -> str:
-    fields = _own_fields(model)
-    if name not in fields:
-        other = {
-            "scheduled_at": " (or scheduled_at=None if it has no time)",
-            "delivered_at": " (or delivered=Flag(...) for a flag)",
-        }
-        raise ConfigError(
-            f"{model.__name__}'s own table has no field {name!r}; give {option} one of: "
-            f"{', '.join(fields)}{other.get(option, '')}"
-        )
-    return str(fields[name].column)
 
 
 def _key_type(field: "Field[object, object]") -> TypeEngine[Any]:

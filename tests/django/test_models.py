@@ -235,4 +235,4 @@ def test_a_migration_creates_and_drops_the_ledger(script):
 
 def test_workers_run_under_djangos_test_runner(script, spawn):
     command = [sys.executable, "-m", "django", "test", "--settings=settings", "--noinput"]
-    assert "Ran 18 tests" in spawn(command).ends()
+    assert "Ran 27 tests" in spawn(command).ends()

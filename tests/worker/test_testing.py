@@ -5,12 +5,13 @@ import threading
 import time
 
 import pytest
-from sqlalchemy import StaticPool, create_engine, func, select
+from sqlalchemy import StaticPool, create_engine, func, select, text
 from sqlalchemy.orm import Session
 
-from looper import Counts, GiveUp, Outbox, Postpone, Worker, current_claim
+from looper import Clear, Counts, Delete, Flag, GiveUp, Outbox, Postpone, Worker, current_claim
 from looper.testing import drain
 from tests.support import Base, Mailing, effects, utc
+from tests.table.support import FUTURE, PAST, create
 
 
 class Mailer(Worker):
@@ -89,3 +90,65 @@ def test_from_an_async_test(db):
         return drain(Worker(db.engine, Mailing, deliver=lambda row: asyncio.sleep(0)))
 
     assert asyncio.run(test()) == Counts(delivered=1)
+
+
+@pytest.fixture
+def connection(empty):
+    """A test's transaction, on a table of jobs. Its rollback must leave the table as it was."""
+    create(empty, "jobs", "{id}, name TEXT, priority INT, status VARCHAR(9), run_at {time}")
+    empty.execute("INSERT INTO jobs (name, priority, run_at) VALUES ('old', 2, :at)", {"at": PAST})
+    empty.execute("UPDATE jobs SET status = 'new'")
+    with empty.engine.connect() as connection:
+        before = connection.execute(text("SELECT * FROM jobs")).all()
+        yield connection
+        connection.rollback()
+        assert connection.execute(text("SELECT * FROM jobs")).all() == before
+
+
+def add_job(connection, name, priority=0, run_at=PAST):
+    connection.execute(
+        text("INSERT INTO jobs (name, priority, status, run_at) VALUES (:n, :p, 'new', :at)"),
+        {"n": name, "p": priority, "at": run_at},
+    )
+
+
+def run_jobs(connection, **options):
+    names = []
+
+    def deliver(job):
+        names.append(job.name)
+        if job.name == "bad":
+            raise ValueError
+
+    table = Outbox("jobs", scheduled_at="run_at", timezone="UTC", **options)
+    drain(Worker(Mailer.db, table, deliver=deliver), db=connection, raise_errors=False)
+    return names
+
+
+@pytest.mark.parametrize(("delivered", "rows"), [(Delete(), 2), (Clear(), 4)], ids=str)
+def test_rows_are_deleted_or_cleared_in_order(connection, delivered, rows):
+    add_job(connection, "bad", 1)
+    add_job(connection, "high", 3)
+    add_job(connection, "later", 4, FUTURE)
+    names = run_jobs(connection, delivered=delivered, order_by="priority desc")
+    assert names == ["high", "old", "bad"]
+    waiting = connection.scalars(text("SELECT name FROM jobs WHERE run_at IS NOT NULL ORDER BY id"))
+    assert waiting.all() == ["bad", "later"]
+    assert connection.scalar(text("SELECT count(*) FROM jobs")) == rows
+
+
+def test_a_null_time_is_due_if_the_outbox_says_so(connection):
+    add_job(connection, "untimed", run_at=None)
+    assert run_jobs(connection, delivered=Delete()) == ["old"]
+    assert run_jobs(connection, delivered=Delete(), null_is_due=True) == ["untimed"]
+
+
+def test_a_parked_row_is_marked_failed_and_can_be_put_back(connection):
+    flag = Flag("status", pending="new", done="sent", failed="failed")
+    statuses = text("SELECT status FROM jobs ORDER BY id")
+    add_job(connection, "bad")
+    assert run_jobs(connection, delivered=flag, max_attempts=1) == ["old", "bad"]
+    assert connection.scalars(statuses).all() == ["sent", "failed"]
+    connection.execute(text("UPDATE jobs SET name = 'mended', status = 'new' WHERE name = 'bad'"))
+    assert run_jobs(connection, delivered=flag) == ["mended"]
+    assert connection.scalars(statuses).all() == ["sent", "sent"]

@@ -59,3 +59,31 @@ class Line(models.Model):
     owner = models.ForeignKey(Owner, models.CASCADE)
     code = models.CharField(max_length=5)
     sent = models.BooleanField(default=False)
+
+
+class Job(models.Model):
+    class State(models.IntegerChoices):
+        NEW = 1
+        AGAIN = 2
+        SENDING = 3
+        SENT = 4
+        FAILED = 5
+
+    name = models.CharField(max_length=20)
+    owner = models.ForeignKey(Owner, models.CASCADE, null=True, db_column="OwnedBy")
+    priority = models.IntegerField(null=True, db_column="Rank")
+    state = models.IntegerField(choices=State, default=State.NEW, db_column="Stage")
+    run_at = models.DateTimeField(null=True, default=timezone.now, db_column="RunAt")
+    ran_at = models.DateTimeField(null=True, db_column="RanAt")
+
+    class Meta:
+        ordering: ClassVar = ["-name"]
+
+
+class Legacy(models.Model):
+    number = models.IntegerField(primary_key=True, db_column="no")
+    body = models.CharField(max_length=20)
+
+    class Meta:
+        managed = False
+        db_table = "legacy"

@@ -6,8 +6,8 @@ from django.test import TestCase, TransactionTestCase
 from django.utils import timezone
 from sqlalchemy import text
 
-from lab.models import Note, Owner
-from looper import Worker, current_claim, next_for_delivery
+from lab.models import Job, Note, Owner
+from looper import Clear, Delete, Flag, Worker, current_claim, next_for_delivery
 from looper.django import database, outbox
 from looper.testing import drain
 
@@ -45,6 +45,41 @@ class Checks:
         self.assertRaises(OSError, drain, Notes())
         self.assertEqual([f.key for f in Notes.table.failed(Notes.db)], [note.pk])
         self.assertFalse(Owner.objects.exists())
+
+    def test_rows_are_deleted_in_order_and_a_failed_one_stays(self):
+        for name, priority in [("low", 1), ("bad", 2), ("high", 3)]:
+            Job.objects.create(name=name, priority=priority, run_at=None)
+        names = run_jobs(delivered=Delete(), null_is_due=True, order_by="-priority")
+        self.assertEqual(names, ["high", "bad", "low"])
+        self.assertEqual(Job.objects.get().name, "bad")
+
+    def test_a_time_is_cleared(self):
+        Job.objects.bulk_create([Job(name="good"), Job(name="bad"), Job(name="no", run_at=None)])
+        self.assertEqual(run_jobs(delivered=Clear()), ["good", "bad"])
+        self.assertEqual(Job.objects.exclude(run_at=None).get().name, "bad")
+
+    def test_a_parked_row_is_marked_failed_and_can_be_put_back(self):
+        states = Job.State
+        flag = Flag("state", pending=states.NEW, done=states.SENT, failed=states.FAILED)
+        Job.objects.create(name="bad")
+        run_jobs(delivered=flag, max_attempts=1)
+        self.assertEqual(Job.objects.get().state, states.FAILED)
+        Job.objects.update(name="good", state=states.NEW)
+        self.assertEqual(run_jobs(delivered=flag), ["good"])
+        self.assertEqual(Job.objects.get().state, states.SENT)
+
+
+def run_jobs(**options):
+    names = []
+
+    def deliver(job):
+        names.append(job.name)
+        if job.name == "bad":
+            raise OSError("no")
+
+    table = outbox(Job, scheduled_at="run_at", **options)
+    drain(Worker(database(), table, deliver=deliver), raise_errors=False)
+    return names
 
 
 class InATransaction(Checks, TestCase):
