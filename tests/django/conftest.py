@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from sqlalchemy import make_url
 
-collect_ignore = ["project"]
+collect_ignore = ["mail", "project"]
 collect_ignore_glob = ["test_*.py"] if sys.platform == "win32" else []
 
 PRELUDE = """
