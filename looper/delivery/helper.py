@@ -85,7 +85,8 @@ def take(holder: Holder, limit: int) -> Claims[UserRow]:
             elif attempt.start():
                 attempt.finish(None)
                 holder.gave_back = True
-        if claims or not (batch.keys or search.suspects or suspect or holder.gave_back):
+        more = batch.keys or batch.filled or search.suspects or suspect or holder.gave_back
+        if claims or not more:
             if holder.gave_back:
                 holder.sync()
             return claims

@@ -102,10 +102,13 @@ class Leases:
             return outage.passed("renew")
         deadline = Deadline(ledger.grace, silence=max(ledger.grace / 2, 1), urgent=True)
         try:
-            due[-1].scope.run(ledger.run, functools.partial(renew, ledger, held), deadline)
+            work = functools.partial(renew, ledger, held)
+            renewed = set(due[-1].scope.run(ledger.run, work, deadline))
         except Exception as error:
             outage.failed("renew", error)
             return
         outage.passed("renew")
-        for lease in due:
-            lease.renewed_at = now
+        with self._lock:
+            for lease in due:
+                if lease.keys <= renewed:  # an entry that was locked is tried at the next tick
+                    lease.renewed_at = now

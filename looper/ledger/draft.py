@@ -27,7 +27,7 @@ class ClaimedBatch:
         attempts: Which attempt this is, where it is not the first.
         doomed: Rows that must not run, each with the error that ends its attempt.
         size: About how many bytes the rows take.
-        filled: There was no room for more.
+        filled: There may be more rows free at once.
         alone: It is a suspect's last attempt, so nothing may run beside it.
     """
 
@@ -57,12 +57,19 @@ class Draft:
     witness: Witness | None = None
     size: float = 0
     alone: bool = False
+    outrun: bool = False  # it has locked rows that a rival got to first
+    recovering: bool = False  # it has written to the entries of a holder that may be dead
+    cut_short: bool = False  # it ended before it had looked everywhere
     complete: bool = False  # only the commit is left
 
     @property
     def room(self) -> Room:
         left = self.limit.bytes - self.size
         return Room(self.limit.rows - len(self.keys) if left > 0 else 0, left)
+
+    @property
+    def holds_locks(self) -> bool:
+        return bool(self.keys or self.outrun or self.recovering)
 
     def freeze(self) -> ClaimedBatch:
         return ClaimedBatch(
@@ -74,6 +81,6 @@ class Draft:
             doomed=self.doomed,
             witness=self.witness,
             size=self.size,
-            filled=not self.room.rows,
+            filled=self.cut_short or not self.room.rows,
             alone=self.alone,
         )

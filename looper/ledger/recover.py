@@ -21,7 +21,7 @@ DIED = "its process died, or was cut off from the database for longer than the l
 def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, patient: bool) -> bool:
     """Flag entries that have expired, and free those whose grace has too, unless `patient`.
 
-    Returns whether any were freed.
+    Returns whether it did either.
     """
     sql, own = ledger.sql, ledger.held()
     entries = ledger.entries(tx, sql.ops.lock(tx, keys)).values()
@@ -30,7 +30,7 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
     still = f"token IS NOT NULL AND held_until <= {sql.clock}"
     flag = f"flagged = {IN_GRACE}, held_until = {sql.clock} + :grace"
     unflagged = [entry.key for entry in expired if not entry.flagged]
-    sql.update(tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace})
+    flagged = sql.update(tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace})
 
     by_deaths: dict[int, list[Key]] = defaultdict(list)
     for entry in expired:
@@ -48,7 +48,7 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
             key = ledger.public_key(dead[0])
             log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
     _strand(ledger, tx, [e.key for e in expired if e.flagged and e.state in STOPPED])
-    return bool(by_deaths)
+    return bool(flagged or by_deaths)
 
 
 def _strand(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:

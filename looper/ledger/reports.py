@@ -117,9 +117,12 @@ def _count_entries(ledger: Ledger) -> str:
         f"WHEN {sql.state} = {State.RUNNING} THEN 'running' WHEN {untimed} THEN NULL "
         f"WHEN {_is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
     )
+    by_time = (
+        f"CASE WHEN {untimed} THEN 'unscheduled' "
+        f"WHEN {_is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
+    )
     return (
-        f"SELECT CASE WHEN held_until <= {sql.clock} "
-        f"THEN CASE {sql.of_row(_is_due(ledger))} WHEN 1 THEN 'due' ELSE 'scheduled' END "
+        f"SELECT CASE WHEN {sql.wait_is_over} THEN {sql.of_row(by_time)} "
         f"WHEN token IS NOT NULL THEN 'running' WHEN held_until >= {PARKED} THEN 'parked' "
         "WHEN attempts > 0 THEN 'retrying' ELSE 'scheduled' END, "
         f"{sql.of_row(moved_from)}, count(*), min(held_until) "

@@ -37,17 +37,19 @@ class Retries:
         self._troubled_at = float("-inf")
         self._retry_went_last = False
 
-    def scan(self, tx: Transaction, sql: Sql, window: Params) -> None:
-        found = self._find(tx, sql, window)
+    def scan(self, tx: Transaction, sql: Sql, window: Params) -> bool:
+        """Read the due entries, and deal with expired ones. Returns whether it changed any."""
+        found, changed = self._find(tx, sql, window), False
         if expired := [each.key for each in found if each.position < 0]:
             # Its holder may have been cut off by the same outage as this process.
             patient = time.monotonic() - self._troubled_at < self._ledger.grace
-            if recover_expired(self._ledger, tx, expired, patient=patient):
+            if changed := recover_expired(self._ledger, tx, expired, patient=patient):
                 found = self._find(tx, sql, window)
             if patient:
                 self.throttle.want(self._troubled_at + self._ledger.grace)
         self._due = deque(each for each in found if each.position >= 0)
         self._unread = True
+        return changed
 
     def _find(self, tx: Transaction, sql: Sql, window: Params) -> list[Candidate]:
         began = time.monotonic()

@@ -17,6 +17,7 @@ from looper.ledger.scan import Scanner
 from looper.ledger.throttle import Streak, Throttle
 
 _LOCK_PAUSES = (0.002, 0.01, 0.03, 0.06)
+_PATIENCE, _PATIENCE_ROUND_TRIPS = 0.1, 10
 
 
 class Search:
@@ -31,18 +32,23 @@ class Search:
         self.retries = Retries(ledger)
         self._sql = ledger.sql
         self._now = 0.0  # the database's time, at the last pass
-        self._sweep_at = -math.inf
+        self._sweep_at = self._commit_by = -math.inf
 
     def fill(self, tx: Transaction, draft: Draft, *, thorough: bool) -> None:
-        """Claim as many rows as there is room for. If `thorough`, none means that none is free."""
+        """Claim as many rows as there is room for.
+
+        If `thorough`, none means that none is free, unless the claim was cut short.
+        """
         if self._sql is not self.ledger.sql:
             self._sql = self.ledger.sql
             self.rewind()
         self._streak.claim_begins(time.monotonic())
+        patience = _PATIENCE + _PATIENCE_ROUND_TRIPS * self.ledger.clock.round_trip
+        self._commit_by = time.monotonic() + min(patience, self.ledger.grace / 2)
         exact = self._pass(tx, draft, exact=False)
-        if thorough and not (exact or draft.keys):
+        if thorough and not (exact or draft.keys or draft.cut_short):
             self._pass(tx, draft, exact=True)
-        if thorough and not (draft.keys or self.suspects):
+        if thorough and not self.suspects:
             self._outwait_locks(tx, draft)
         self._streak.claim_ends(time.monotonic(), filled=not draft.room.rows)
 
@@ -61,7 +67,7 @@ class Search:
         self._now = ledger.clock.now(tx, within=0 if with_clock else 0.1)
         params = ledger.window(tx, self._now) | ledger.lease(draft.token)
         if with_retries:
-            self.retries.scan(tx, draft.sql, params)
+            draft.recovering |= self.retries.scan(tx, draft.sql, params)
         scanner.begin(from_top=from_top, from_first_lane=from_first_lane)
         try:
             while draft.room.rows and self._step(tx, draft, params, with_retries):
@@ -78,6 +84,10 @@ class Search:
         due = self.retries.head(room.rows)
         if scanner.exhausted and not due:
             return False
+        if draft.holds_locks and time.monotonic() > self._commit_by:
+            # Until the commit, others' marks and renewals wait, and its own leases run down.
+            draft.cut_short = True
+            return False
         if due:
             turns = self.retries.in_line(tx, due, scanner.head(tx, draft.sql, params, room.rows))
             turns = turns[: len(fitting([turn.candidate for turn in turns], room))]
@@ -90,11 +100,11 @@ class Search:
         else:
             page = scanner.claim_page(tx, draft.sql, params, room)
             self._add(tx, draft, page, page.keys)
-        if len(draft.keys) > before:
-            return True
-        if due and not just_scanned:
-            self.retries.forget()  # rivals have taken these, and so most of the rest
-        scanner.won_nothing(page)
+        if len(draft.keys) == before:
+            scanner.won_nothing(page)
+            if due and (draft.outrun or not just_scanned):
+                self.retries.forget()  # rivals have taken these, and so most of the rest
+                draft.cut_short |= draft.outrun
         return True
 
     def _add(self, tx: Transaction, draft: Draft, page: Page, keys: list[Key]) -> None:
@@ -113,7 +123,8 @@ class Search:
         """Give a free row that is locked a moment: it may only be another outbox's claim."""
         for pause in _LOCK_PAUSES:
             params = self.ledger.window(tx, self._now)
-            if draft.keys or not self.scanner.sees_free_row(tx, draft.sql, params):
+            over = draft.keys or draft.cut_short
+            if over or not self.scanner.sees_free_row(tx, draft.sql, params):
                 return
             time.sleep(pause)
             self._pass(tx, draft, exact=True)

@@ -15,6 +15,7 @@ from looper.db.types import Key, Params, UserColumn, Value
 from looper.ledger.schema import STRANDED
 from looper.ledger.target import Target
 from looper.table.identity import BARE, Identity, is_time
+from looper.table.marks import NEVER
 from looper.table.order import order_terms
 
 
@@ -52,7 +53,7 @@ class Entry(NamedTuple):
     claimable: bool
     due: bool | None  # None if its time can't be read
     in_future: bool
-    timed: bool
+    position: Value
     flag: Value  # if the state is one of STOPPED
 
 
@@ -155,6 +156,16 @@ class Sql:
             f"{schedule.stored(':low')} THEN 1 = 1 ELSE coalesce({due}, 1 = 1) END"
         )
 
+    @property
+    def wait_is_over(self) -> str:
+        """A condition on an entry: its lease or its wait has ended."""
+        over = f"held_until <= {self.clock}"
+        if self.target.mark.running == NEVER:
+            return over
+        # No scan of the table's pending rows would notice that these start afresh.
+        afresh = self.of_row(f"{self.running} AND {self.identity.afresh}")
+        return f"({over} OR (token IS NULL AND {afresh}))"
+
     def due_entries(self) -> str:
         """Entries whose lease or wait is over, as candidates, in the order of their turns.
 
@@ -165,16 +176,11 @@ class Sql:
         ranks = order_terms(self.target.table.ranks, self.of_row)
         order = ["token IS NULL", *ranks] if ranks else []
         size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {self.size} END"
-        over = f"held_until <= {self.clock}"
-        if self.target.table.spec.flag and self.target.table.spec.flag.running:
-            # No scan of the table's pending rows would notice that these start afresh.
-            afresh = self.of_row(f"{self.running} AND {self.identity.afresh}")
-            over = f"({over} OR (token IS NULL AND {afresh}))"
         return (
             f"SELECT {self.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 WHEN deaths > 0 THEN 0 "
             f"WHEN held_until > {self.clock} THEN {self.clock} ELSE held_until END AS looper_at, "
             f"{'0' if self.bare else self.of_row(size)} "
-            f"FROM {self.ledger} _entry WHERE {over} AND {self.of_row(ours)} "
+            f"FROM {self.ledger} _entry WHERE {self.wait_is_over} AND {self.of_row(ours)} "
             f"ORDER BY {', '.join([*order, 'looper_at', *self.entry_columns])} LIMIT :limit"
         )
 
@@ -193,7 +199,7 @@ class Sql:
             self.claimable,
             self.due,
             f"{self.position} IS NOT NULL AND NOT {self.due}",
-            f"{self.position} IS NOT NULL",
+            self.position,
             f"CASE WHEN {self.stopped} THEN {mark.sql} END",
         ]
         rows = tx.rows(

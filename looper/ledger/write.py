@@ -170,9 +170,13 @@ class _Plan:
     def _start_afresh(self, entry: Entry) -> None:
         if entry.state == State.PENDING:
             self._forgotten.append(entry.key)
-        else:  # without an entry, a running row would be someone else's
-            self._waits.append(Wait(entry.key, self._ledger.clock.now(self._tx), 0, 0, 0, None))
-            self._noted.append(entry.key)
+            return
+        # Without an entry, a running row would be someone else's.
+        schedule, until = self._ledger.target.schedule, self._ledger.clock.now(self._tx)
+        if schedule and entry.in_future:
+            until = max(until, schedule.instant(entry.position))
+        self._waits.append(Wait(entry.key, until, 0, 0, 0, None))
+        self._noted.append(entry.key)
 
     def _put_back(self, entry: Entry, outcome: Outcome) -> None:
         now = self._ledger.clock.now(self._tx)
@@ -222,19 +226,25 @@ class _Plan:
         if self.orphans:
             delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries}"
             tx.count(delete, sql.keys.bind(self.orphans))
-        if self._forgotten:
+        # Entries come last, as they can't be renewed while a slow trigger keeps them locked. But
+        # they are found through their rows, so those must still be there.
+        deletes = not ledger.target.mark.assignments
+        if deletes and self._forgotten:
             sql.ops.delete_entries(tx, self._forgotten)
-        if self._marks:
-            params = sql.keys.bind(self._marks) | ledger.mark(tx)
-            if tx.count(sql.ops.mark_query(), params) != len(self._marks):
-                raise MarkIgnored("the statement changed no row")
-        if self._failed:
-            fail = sql.ops.update_rows(str(ledger.target.mark.fail))
-            if tx.count(fail, sql.keys.bind(self._failed)) != len(self._failed):
-                raise MarkIgnored("the update changed no row")
+        self._write_rows(sql.ops.mark_query(), self._marks)
+        if ledger.target.mark.fail:
+            self._write_rows(sql.ops.update_rows(ledger.target.mark.fail), self._failed)
+        if self._forgotten and not deletes:
+            sql.ops.delete_entries(tx, self._forgotten)
         if self._waits:
             sql.ops.put_back(tx, self._waits)
         sql.note_edits(tx, self._noted)
+
+    def _write_rows(self, statement: str, keys: list[Key]) -> None:
+        if keys:
+            params = self._ledger.sql.keys.bind(keys) | self._ledger.mark(self._tx)
+            if self._tx.count(statement, params) != len(keys):
+                raise MarkIgnored("the statement changed no row")
 
 
 def _is_overwritten(entry: Entry) -> bool:
@@ -242,7 +252,7 @@ def _is_overwritten(entry: Entry) -> bool:
 
 
 def _looks_new(entry: Entry) -> bool:
-    to_another_time = entry.moved and entry.timed and (entry.due or entry.in_future)
+    to_another_time = entry.moved and entry.position is not None and entry.due is not None
     return bool(entry.restamped or (to_another_time and _is_overwritten(entry)))
 
 

@@ -3,13 +3,25 @@
 import asyncio
 import contextlib
 import threading
+import time
 
 import pytest
+from sqlalchemy import event
 
-from looper import Backoff, GiveUp, Outbox, Postpone, Worker
+from looper import Backoff, GiveUp, Outbox, Postpone, Worker, next_for_delivery
 from tests.relay import Relay
-from tests.support import LEDGER, eventually
-from tests.table.support import PAST, Together, create, drain, engine_for, insert, marked
+from tests.support import LEDGER, deliver_all, eventually, keys, utc
+from tests.table.support import (
+    PAST,
+    Together,
+    create,
+    drain,
+    engine_for,
+    insert,
+    marked,
+    raising,
+    send_all,
+)
 
 servers = pytest.mark.only("postgresql", "mariadb")
 LEASE = 3
@@ -132,3 +144,56 @@ def test_rows_that_fail_together_are_recorded_together(db, relay, ending):
     assert relay.round_trips - before[0] < 700 / 4
     for failure in outbox.failed(db.engine):
         assert failure.error.rstrip().endswith(f"for row {failure.key}")
+
+
+@servers
+@pytest.mark.parametrize("rival_is_done", [False, True])
+def test_a_claim_does_not_plod_through_retries_that_a_rival_has_taken(db, rival_is_done):
+    outbox = Outbox("mailings", backoff=Backoff(first=600))
+    db.add(300)
+    send_all(db.engine, outbox, raising(ValueError))
+    db.expire()
+    statements, rivals = [], []
+
+    def outrun(_connection, _cursor, statement, *_):
+        if "ORDER BY looper_at" in "".join(statements[-1:]) and not rivals:
+            take = deliver_all if rival_is_done else lambda *_: claim(db.engine, limit=300)
+            rivals.extend(take(db, outbox))
+        statements.append(statement)
+
+    def claim(engine, limit):
+        return next_for_delivery(engine, outbox, limit=limit)
+
+    with engine_for(db.url) as engine:
+        event.listen(engine, "before_cursor_execute", outrun)
+        assert (claim(engine, limit=1), len(rivals)) == ([], 300)
+    assert len(statements) < 100
+
+
+@servers
+def test_a_claim_that_always_loses_commits_before_long(db):
+    """Its locks would else keep the winner's rows from being marked."""
+    db.add(200)
+    db.add(at=utc(-1))
+    outbox, rivals, transactions = Outbox("mailings", lease=3), [], []
+
+    def outrun(_connection, _cursor, statement, *_):
+        is_insert = statement.startswith("INSERT") and "looper_mailings" in statement
+        if transactions and is_insert and len(rivals) < 30:
+            rivals.extend(next_for_delivery(db.engine, outbox))
+            transactions[-1] += 1
+            time.sleep(0.05)
+
+    with engine_for(db.url) as engine:
+        event.listen(engine, "before_cursor_execute", outrun)
+        event.listen(engine, "begin", lambda _: transactions and transactions.append(0))
+        next_for_delivery(db.engine, outbox)[0].release()
+        # With a retry due, PostgreSQL too finds rows before it locks them.
+        (*others, last) = next_for_delivery(engine, outbox, limit=201)
+        last.fail(Postpone(0))
+        for other in others:
+            other.release()
+        time.sleep(0.1)
+        transactions.append(0)
+        assert len(keys(next_for_delivery(engine, outbox))) == 1
+    assert rivals and max(transactions) < 10

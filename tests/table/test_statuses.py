@@ -1,13 +1,33 @@
 """A status column with several pending values, a failed one, or a time beside it."""
 
 import time
+from datetime import timedelta
 
 import pytest
 from sqlalchemy import text
 
-from looper import Backoff, ConfigError, Flag, GiveUp, Outbox, Worker, current_claim
-from tests.support import eventually
-from tests.table.support import create, drain, insert, raising, send_all, update
+from looper import (
+    Backoff,
+    ConfigError,
+    Flag,
+    GiveUp,
+    Outbox,
+    Worker,
+    current_claim,
+    next_for_delivery,
+)
+from tests.support import eventually, utc
+from tests.table.support import (
+    FUTURE,
+    LATER,
+    PAST,
+    create,
+    drain,
+    insert,
+    raising,
+    send_all,
+    update,
+)
 
 
 @pytest.fixture
@@ -163,3 +183,32 @@ def test_a_value_that_the_column_is_too_narrow_for_is_refused_before_any_row_run
     flag = Flag("status", pending="queued", done="sent", failed="undeliverable")
     with pytest.raises(ConfigError, match="over 9 characters"):
         send_all(mails.engine, Outbox("mails", scheduled_at=None, delivered=flag))
+
+
+class TestARunningRowThatIsRescheduled:
+    @pytest.fixture
+    def box(self, empty):
+        create(empty, "mails", "{id}, status VARCHAR(9), scheduled_at {time}")
+        insert(empty, "mails", status="queued", scheduled_at=PAST)
+        flag = Flag("status", pending="queued", running="sending", done="sent")
+        return Outbox("mails", delivered=flag, timezone="UTC", backoff=Backoff(first=600))
+
+    @pytest.mark.parametrize(
+        ("at", "state"), [(None, "unscheduled"), (FUTURE, "scheduled"), (LATER, "due")]
+    )
+    def test_after_a_failure_it_is_counted_by_its_new_time(self, empty, box, at, state):
+        def fail(row):
+            update(empty, "mails", 1, status="sending")
+            raise ValueError
+
+        send_all(empty.engine, box, fail)
+        update(empty, "mails", 1, scheduled_at=at)
+        counts = vars(box.status(empty.engine)) | {"lag": 0}
+        assert {name: count for name, count in counts.items() if count} == {state: 1}
+
+    def test_in_flight_it_queues_by_its_new_time(self, empty, box):
+        with next_for_delivery(empty.engine, box)[0]:
+            update(empty, "mails", 1, status="sending", scheduled_at=str(at := utc(1)))
+        insert(empty, "mails", status="queued", scheduled_at=str(at - timedelta(seconds=0.1)))
+        eventually(lambda: box.status(empty.engine).due == 2)
+        assert send_all(empty.engine, box) == [2, 1]

@@ -262,10 +262,11 @@ def test_two_steps_of_a_status_column(empty, form):
     ],
 )
 def test_values_that_would_never_be_due_are_named(empty, row, options, words):
-    empty.execute("CREATE TABLE t (id SERIAL PRIMARY KEY, scheduled_at, delivered_at BOOLEAN)")
+    mark = "BOOLEAN" if options else "DATETIME"
+    empty.execute(f"CREATE TABLE t (id SERIAL PRIMARY KEY, scheduled_at, delivered_at {mark})")
     empty.execute(f"INSERT INTO t VALUES ({row})")
     with pytest.raises(ConfigError, match=words):
-        next_for_delivery(empty.engine, Outbox("t", **options))
+        next_for_delivery(empty.engine, Outbox("t", timezone="UTC", **options))
 
 
 def test_two_marks_and_different_filters_side_by_side(empty):
