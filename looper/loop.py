@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Final, Self
 
-from looper import log, options
+from looper import log, options, spelling
 from looper.background import Background, run_together
 from looper.backoff import Backoff, checked
 from looper.control import Control, control_of
@@ -26,6 +26,8 @@ class Next(enum.Enum):
 
 AGAIN: Final = Next.AGAIN
 """Return this from `work` to be called again at once, with no sleep."""
+
+_LOOP_OPTIONS = ("sleep", "backoff", "stop_timeout", "signals")
 
 
 class Looper:
@@ -139,6 +141,13 @@ class Looper:
     def on_error(self, error: Exception) -> object:
         """Called with each exception from `work`, after it is logged."""
 
+    def _spellings(self) -> dict[str, str]:
+        """The options that a class body may have been meant to set, and how to write each."""
+        if own := spelling.class_options(self):
+            return {name: name for name in own}
+        passed = spelling.compiled_names(self)
+        return {name: f"loopme(..., {name}=...)" for name in _LOOP_OPTIONS if name not in passed}
+
 
 def run_all(*loopers: Looper) -> None:
     """Run several loopers in one process, under one set of signals, until all have ended.
@@ -161,6 +170,11 @@ def check_callable(name: str, function: object) -> None:
         )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ConfigError(f"{name} has a `yield`, so calling it would run nothing; remove that")
+
+
+def check_spelling(looper: Looper) -> None:
+    """Refuse an attribute of the class that is a near miss of an option, and would be ignored."""
+    spelling.refuse_near_misses(looper, looper._spellings())
 
 
 def call_hook(
@@ -196,6 +210,7 @@ def lifecycle(
     if control.active:
         yield control
         return
+    check_spelling(looper)
     name = type(looper).__name__
     with contextlib.ExitStack() as stack:
         if signals:

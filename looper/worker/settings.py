@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, Engine
 
-from looper import log, options
+from looper import log, options, spelling
 from looper.control import Details, control_of
 from looper.db.resolve import resolve, unwrap
 from looper.db.scope import Scope, session_of
@@ -17,15 +17,19 @@ from looper.db.transactor import Transactor
 from looper.db.types import UserRow, Value
 from looper.errors import ConfigError
 from looper.ledger.ledger import Ledger
-from looper.loop import Looper, call_hook, check_callable
+from looper.loop import Looper, call_hook, check_callable, check_spelling
 from looper.options import Duration
 from looper.outbox import Outbox, as_outbox, run_report
+from looper.table.delivered import Delivered
+from looper.table.names import sorts_of
 from looper.worker.handler import Handler
 
 T = TypeVar("T")
 
 MAX_CONCURRENCY = 10_000
 _TABLE_OPTIONS = ("lease", "max_attempts", "backoff", "where", "scheduled_at", "delivered_at")
+# A worker may well have attributes of its own by these names.
+_SHARED_NAMES = ("delivered", "null_is_due", "order_by")
 _NOTHING = contextlib.nullcontext()
 
 
@@ -40,6 +44,9 @@ class WorkerBase(Looper):
     rate: float | None = None
     context: Value = None
     stop_timeout: Duration | None = None
+
+    def _spellings(self) -> dict[str, str]:
+        return {name: name for name in _TABLE_OPTIONS} | super()._spellings()
 
     def _prepare(self, transactor: Transactor, deadline: Deadline) -> None:
         """Called before the table is first looked at."""
@@ -90,6 +97,7 @@ def check_options(worker: WorkerBase) -> None:
 
 def outbox_of(worker: WorkerBase) -> Outbox[UserRow]:
     if worker.table is None:
+        check_spelling(worker)
         raise ConfigError(f"{type(worker).__name__} has no table; pass one, or set `table = ...`")
     outbox = as_outbox(worker.table)
     # These would be ignored. One that the table was given too is only a shared constant.
@@ -98,10 +106,28 @@ def outbox_of(worker: WorkerBase) -> Outbox[UserRow]:
         if name == "lease" and value is not None:
             value = options.seconds(name, value)
         if value is not None and str(value) != str(getattr(outbox, name)):
-            raise ConfigError(
-                f"{name} is the table's option; write table = Outbox(..., {name}=...)"
-            )
+            raise _tables_option(name)
+    for name in _SHARED_NAMES:
+        value = inspect.getattr_static(worker, name, None)
+        if _would_change(outbox, name, value) and not spelling.is_used(worker, name):
+            raise _tables_option(name)
     return outbox
+
+
+def _would_change(outbox: Outbox[UserRow], name: str, value: object) -> bool:
+    """Whether the table's option could take this value, and has another."""
+    if name == "delivered":
+        return isinstance(value, Delivered) and value != outbox.delivered
+    if name == "null_is_due":
+        return value is True and not outbox.null_is_due
+    try:
+        return sorts_of(value) not in ((), outbox.order_by)
+    except ConfigError:
+        return False
+
+
+def _tables_option(name: str) -> ConfigError:
+    return ConfigError(f"{name} is the table's option; write table = Outbox(..., {name}=...)")
 
 
 def handler_of(worker: WorkerBase) -> Handler:
