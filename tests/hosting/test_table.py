@@ -1,6 +1,7 @@
 """looper table, drain and new."""
 
 import contextlib
+import functools
 import json
 import os
 import pty
@@ -14,10 +15,11 @@ import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
 
-from looper import Backoff, Flag, GiveUp, Outbox, Postpone, next_for_delivery
+from looper import Backoff, Clear, Delete, Flag, GiveUp, Outbox, Postpone, next_for_delivery
 from looper.cli import cli
 from tests.hosting.conftest import LOOPER
 from tests.support import LEDGER, deliver_all, eventually, utc
+from tests.table.support import create, insert
 
 M = "mail:Mailer"
 sqlite = pytest.mark.only("sqlite")
@@ -220,3 +222,67 @@ def test_retry_says_that_a_rescheduled_row_needs_none(db, table):
     db.edit(1, scheduled_at=utc(-1))
     assert "rescheduled starts afresh" in table("retry", "1", status=1)
     assert deliver_all(db, "mailings") == [1]
+
+
+STATUSES = Flag("status", pending=["new", "again"], running=["a", "b"], done="sent", failed="bad")
+
+
+@pytest.mark.parametrize(
+    ("options", "words", "ledger", "due"),
+    [
+        ({"delivered": Delete()}, "--delete", "looper_jobs_delete", 4),
+        ({"delivered": Clear()}, "--clear", "looper_jobs_run_at", 4),
+        (
+            {"delivered": STATUSES, "null_is_due": True},
+            "--flag status --pending new --pending again --running a --running b --done sent "
+            "--failed bad --null-is-due",
+            "looper_jobs_status",
+            3,
+        ),
+    ],
+    ids=["delete", "clear", "statuses"],
+)
+def test_the_commands_take_every_shape(empty, table, options, words, ledger, due):
+    create(empty, "jobs", "n INT NOT NULL, m INT NOT NULL, run_at INT, priority INT, status TEXT")
+    empty.execute("CREATE UNIQUE INDEX both_parts ON jobs (n, m)")
+    for n, status in enumerate(["new", "new", "again", "a", "b"]):
+        insert(empty, "jobs", n=n, m=0, run_at=1, priority=int(n == 1), status=status)
+    insert(empty, "jobs", n=9, m=0, status="again")
+    common = {"scheduled_at": "run_at", "key": ["n", "m"], "order_by": "priority desc"}
+    settle(empty, GiveUp("no"), name="jobs", **common, **options)
+    words = [*words.split(), "--scheduled-at=run_at", "--key=n,m", "--order-by=priority desc"]
+    jobs = functools.partial(table, name="jobs")
+
+    found = jobs("status", "--json", *words)
+    assert (found["due"], found["parked"]) == (due, 1)
+    assert found["running"] == (2 if "--running" in words else 0)
+    assert [row["key"] for row in jobs("failed", "--json", *words)] == [[1, 0]]
+    ddl = jobs("schema", "--json", *words)
+    assert ledger in ddl["ledger"] and ledger in sa.inspect(empty.engine).get_table_names()
+    assert found["missing_index"] == f"{ddl['index']};" and " DESC" in ddl["index"]
+    with empty.engine.begin() as connection:
+        connection.exec_driver_sql(ddl["index"])
+    assert jobs("status", "--json", *words)["missing_index"] is None
+    assert "1 row" in jobs("retry", "1,0", *words)
+    delivered = deliver_all(empty, Outbox("jobs", **common, **options))
+    assert (delivered[0], len(delivered)) == ((1, 0), due + 1)
+
+
+def test_a_flags_value_may_be_null_a_truth_or_digits_as_text(empty, table):
+    create(empty, "jobs", "{id}, dirty BOOLEAN, code VARCHAR(3)")
+    for dirty, code in ((True, "0"), (True, None), (False, "0"), (False, "1")):
+        insert(empty, "jobs", dirty=dirty, code=code)
+
+    def due(words):
+        return table("status", "--json", "--scheduled-at=", *words.split(), name="jobs")["due"]
+
+    assert due("--flag dirty --pending True --done False") == 2
+    assert due("--flag code --pending '0' --pending NULL --done '1'") == 3
+
+
+@sqlite
+def test_options_that_contradict_are_refused_in_the_commands_terms(db, table):
+    assert "only one of" in table("status", "--delete", "--clear", status=2)
+    assert "need --flag" in table("status", "--failed", "bad", status=2)
+    assert "--null-is-due" in table("status", "--clear", "--null-is-due", status=1)
+    assert "--key COLUMNS" in table("status", "--key", "body", status=1)

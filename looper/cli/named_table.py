@@ -1,0 +1,81 @@
+"""The table that a command line names: by a worker's TARGET, or by options."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from looper import log
+from looper.cli import table_options
+from looper.cli.common import script, the_one
+from looper.cli.table_options import Given
+from looper.errors import ConfigError, LooperError
+from looper.hosting.process import targets
+
+if TYPE_CHECKING:
+    from looper.db.transaction import Transaction
+    from looper.ledger.ledger import Ledger
+    from looper.worker.worker import Worker
+
+T = TypeVar("T")
+
+
+class NamedTable:
+    """The table that the command line names, and the keys that follow."""
+
+    def __init__(
+        self, words: Sequence[str], described: dict[str, Given], *, keys: bool = True
+    ) -> None:
+        self._given = {n: value for n, value in described.items() if value not in (None, False, ())}
+        self._target = None
+        if words and not (self._given or script()):
+            self._target, *words = words
+        if words and not keys:
+            raise click.UsageError(f"unexpected {words[0]!r}; give one TARGET, or --db and --table")
+        if not (self._given or self._target or script()):
+            raise click.UsageError("give a TARGET, or --db URL and --table NAME")
+        self.keys = words
+
+    def inspect(self, report: Callable[["Ledger", "Transaction"], T]) -> T:
+        from looper.outbox import inspect
+        from looper.worker.settings import inspect_table
+
+        with database_errors():
+            if not self._given:
+                # What the application prints must not end up in the JSON or the DDL.
+                with contextlib.redirect_stdout(sys.stderr):
+                    return inspect_table(_load(self._target), report)
+            try:
+                return inspect(*table_options.described(self._given), report)
+            except ConfigError as error:
+                raise table_options.in_own_terms(error) from None
+
+
+@contextlib.contextmanager
+def database_errors() -> Iterator[None]:
+    """Turn what the database refuses into one line."""
+    from sqlalchemy.exc import DBAPIError
+
+    from looper.db.errors import reason
+
+    try:
+        yield
+    except DBAPIError as error:
+        raise LooperError(f"can't use the database: {reason(error)}") from None
+
+
+def _load(target: str | None) -> "Worker":
+    from looper.worker.settings import database_of
+
+    settings = the_one(target)
+    targets.enter(settings)
+    try:
+        worker = targets.as_worker(targets.load(settings))
+        database_of(worker)  # its `db` may be a function, which fails as an import would
+    except LooperError:
+        raise
+    except Exception as error:
+        raise LooperError(f"can't load {settings.name}:\n{log.trace(error)}") from None
+    return worker
