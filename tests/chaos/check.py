@@ -5,8 +5,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from looper import Outbox
-
 # How long before its process died a row may have finished, and still not be recorded. Normally
 # under 50 ms, but these runs overload the machine.
 UNRECORDED_SECONDS = 2
@@ -76,11 +74,11 @@ def explain(first, second, body, edit, faults):
     return None
 
 
-def check(db, folder, bodies, edits, faults):
+def check(db, shape, folder, bodies, edits, faults):
     """Returns the broken promises, and the count of repeated runs by reason."""
-    runs, broken, repeats = read_runs(folder), [], Counter()
-    delivered, effects = set(db.delivered()), Counter(db.effects())
-    parked = {f.key: f.error for f in Outbox("mailings").failed(db.engine) if f.parked}
+    runs, broken, repeats = read_runs(folder), shape.contradictions(db), Counter()
+    delivered, effects = shape.delivered(db, bodies, edits), Counter(db.effects())
+    parked = shape.parked(db)
     for key, body in bodies.items():
         its, edit = runs.get(key, []), edits.get(key)
         withdrawn = edit in ("delete", "cancel", "mark")

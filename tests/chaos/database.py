@@ -17,21 +17,23 @@ def with_statement_timeout(db, seconds):
     return make_url(db.url).update_query_dict(limits.get(db.kind, {})).render_as_string()
 
 
-def create_slow_trigger(db):
+def create_slow_trigger(db, event):
     """It is made once and then switched, because DDL would queue behind a frozen worker."""
     switch = "CREATE TABLE slowdown (active INTEGER)"
-    head = "CREATE TRIGGER slow BEFORE UPDATE OF delivered_at ON mailings FOR EACH ROW"
+    head = f"CREATE TRIGGER slow BEFORE {event} ON mailings FOR EACH ROW"
+    deletes = event == "DELETE"
+    row, marks = ("OLD", "TRUE") if deletes else ("NEW", "NEW.delivered_at IS NOT NULL")
     statements = db.pick(
         postgresql=[
             switch,
             "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS "
-            f"'BEGIN PERFORM pg_sleep({TRIGGER_SECONDS}) FROM slowdown; RETURN NEW; END'",
+            f"'BEGIN PERFORM pg_sleep({TRIGGER_SECONDS}) FROM slowdown; RETURN {row}; END'",
             f"{head} EXECUTE FUNCTION slow()",
         ],
         # Here the switch is a named lock. A trigger that reads a table can lock its rows.
         mariadb=[
-            "CREATE TRIGGER slow BEFORE UPDATE ON mailings FOR EACH ROW "
-            "IF NEW.delivered_at IS NOT NULL AND IS_USED_LOCK(database()) IS NOT NULL "
+            f"CREATE TRIGGER slow BEFORE {event.split()[0]} ON mailings FOR EACH ROW "
+            f"IF {marks} AND IS_USED_LOCK(database()) IS NOT NULL "
             f"THEN DO SLEEP({TRIGGER_SECONDS}); END IF"
         ],
         # SQLite can't sleep, and takes a few milliseconds over this.

@@ -14,16 +14,15 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
-from looper import Outbox
 from tests import servers
 from tests.benchmarks.harness import databases
 from tests.chaos import database
 from tests.chaos.check import Fault, check
 from tests.chaos.seat import Seat
-from tests.support import LEDGER, Database, eventually, mailings, utc
+from tests.chaos.shapes import SHAPES
+from tests.support import Database, eventually, utc
 
 # Each worker's style, and its distance from a server in seconds each way.
 SEATS = [("threads", 0.005), ("threads", 0.02), ("async", 0.01), ("helper", 0.005)]
@@ -44,11 +43,15 @@ def faults_for(kind):
 
 
 class Chaos:
-    """One run. `kinds` are the conditions and faults to use: by default, all that `db` allows."""
+    """One run, on an empty database.
 
-    def __init__(self, db, folder, *, kinds=None, lease=3, seed=1, sabotage="none"):
+    `kinds` are the conditions and faults to use: by default, all that `db` allows.
+    """
+
+    def __init__(self, db, folder, *, shape="plain", kinds=None, lease=3, seed=1, sabotage="none"):
         self.db, self.folder, self.lease, self.sabotage = db, folder, lease, sabotage
         self.kinds = CONDITIONS + faults_for(db.kind) if kinds is None else kinds
+        self.shape_name, self.shape = shape, SHAPES[shape](db.kind)
         self.provider_flag = folder / "provider-down"
         self.chance = random.Random(seed)
         self.numbers, self.keys = itertools.count(), itertools.count(1)
@@ -67,6 +70,7 @@ class Chaos:
         at a time. After the last fault, it waits until no row has been delivered for `patience`
         seconds, or none is left.
         """
+        self.shape.create(self.db)
         try:
             self.take_seats()
             self.warm_up()
@@ -84,14 +88,19 @@ class Chaos:
             for seat in self.seats:
                 seat.close()
             (self.folder / "faults").write_text("\n".join(map(str, self.faults)))
-        broken, repeats = check(self.db, self.folder, self.bodies, self.edits, self.faults)
+        broken, repeats = check(
+            self.db, self.shape, self.folder, self.bodies, self.edits, self.faults
+        )
         (self.folder / "broken").write_text("\n".join(broken))
         return broken, repeats
+
+    def delivered(self):
+        return self.shape.delivered(self.db, self.bodies, self.edits)
 
     def take_seats(self):
         url = self.db.url
         if "slow trigger" in self.kinds:
-            database.create_slow_trigger(self.db)
+            database.create_slow_trigger(self.db, self.shape.mark_event)
             url = database.with_statement_timeout(self.db, self.lease / 3)
         for style, delay in [*SEATS, WIDE_SEAT] if "long rows" in self.kinds else SEATS:
             self.seats.append(Seat(self, style, url, delay if "delay" in self.kinds else 0))
@@ -100,7 +109,7 @@ class Chaos:
         """Else the first faults would find no worker at work, and a short run would show little."""
         eventually(lambda: all(seat.has_started() for seat in self.seats), timeout=60)
         self.insert([("plain", 0)])
-        eventually(self.db.delivered, timeout=60)
+        eventually(self.delivered, timeout=60)
 
     def feed_and_inflict(self, pool, rows, faults, slow):
         pending = []
@@ -126,7 +135,7 @@ class Chaos:
             time.sleep(0.05)
 
     def wait_for_the_rest(self, patience):
-        outbox, fewest = Outbox("mailings"), math.inf
+        outbox, fewest = self.shape.outbox(), math.inf
         while True:
             status = outbox.status(self.db.engine)
             # As an operator would, retry the rows whose last attempt met a provider outage.
@@ -136,7 +145,7 @@ class Chaos:
                 outbox.retry(self.db.engine, *victims)
             elif not (status.due or status.scheduled or status.running or status.retrying):
                 return
-            if (left := len(self.db.pending())) < fewest:
+            if (left := len(self.shape.pending(self.db))) < fewest:
                 fewest, deadline = left, time.monotonic() + patience
             if time.monotonic() > deadline:
                 return
@@ -168,7 +177,7 @@ class Chaos:
                 while time.time() < end and not self.fed.is_set():
                     self.insert([("long", end + self.lease)])
                     time.sleep(0.02)
-                [(tokens,)] = self.write(f"SELECT count(DISTINCT token) FROM {LEDGER}")
+                [(tokens,)] = self.write(f"SELECT count(DISTINCT token) FROM {self.shape.ledger}")
                 self.most_tokens = max(self.most_tokens, tokens)
             self.fed.wait(self.lease)
 
@@ -177,12 +186,12 @@ class Chaos:
 
         A long row has instead the time at which it ends.
         """
-        values = [
-            {"id": next(self.keys), "body": body, "recipient": str(seconds), "scheduled_at": utc()}
-            for body, seconds in rows
-        ]
-        self.bodies |= {each["id"]: each["body"] for each in values}
-        self.write(mailings.insert(), values)
+        values = []
+        for body, seconds in rows:
+            self.bodies[key := next(self.keys)] = body
+            content = {"body": body, "recipient": str(seconds), "scheduled_at": utc()}
+            values.append(self.shape.new_row(key) | content)
+        self.write(self.shape.table.insert(), values)
 
     def inflict(self, kind, seat):
         try:
@@ -271,14 +280,14 @@ class Chaos:
     def recent(self, count):
         """Keys that are likely to be in flight."""
         with self.restarting:
-            pending = self.db.pending()
+            pending = self.shape.pending(self.db)
         return self.chance.sample(pending, min(count, len(pending)))
 
     def lock(self, seat):
         keys = sorted(self.recent(10))
         with self.fault("lock"), contextlib.suppress(DBAPIError), self.db.engine.begin() as app:
             for key in keys:
-                app.execute(text(f"UPDATE mailings SET body = body WHERE id = {key}"))
+                app.execute(self.shape.update(key, body=self.shape.table.c.body))
             time.sleep(self.chance.choice([0.3, self.lease * 1.2]))
 
     def edit(self, seat):
@@ -288,19 +297,20 @@ class Chaos:
                 continue  # with a new time and new content, it would rightly count as a new row
             if self.edits.setdefault(key, edit) is not edit:
                 continue
-            change = {
-                "cancel": {"scheduled_at": None},
-                "mark": {"delivered_at": utc()},
-                "now": {"scheduled_at": utc()},
-                "postpone": {"scheduled_at": utc(2)},
-            }.get(edit)
-            statement = mailings.update().values(change) if change else mailings.delete()
-            self.write(statement.where(mailings.c.id == key))
+            statements = {
+                "delete": self.shape.delete(key),
+                "cancel": self.shape.update(key, scheduled_at=None),
+                "mark": self.shape.mark(key),
+                "now": self.shape.update(key, scheduled_at=utc()),
+                "postpone": self.shape.update(key, scheduled_at=utc(2)),
+            }
+            self.write(statements[edit])
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("databases", nargs="*", default=servers.chosen_databases())
+    parser.add_argument("--shape", choices=SHAPES, default="plain")
     parser.add_argument("--rows", type=int, default=110_000)
     parser.add_argument("--faults", type=int, default=220)
     parser.add_argument("--seed", type=int, default=1)
@@ -317,7 +327,9 @@ def main():
             folder = Path(tempfile.mkdtemp(prefix=f"chaos-{kind}-"))
             kinds = [each for each in CONDITIONS + faults_for(kind) if each in chosen]
             with new(kind) as db:
-                chaos = Chaos(db.create(), folder, kinds=kinds, lease=args.lease, seed=args.seed)
+                chaos = Chaos(
+                    db, folder, shape=args.shape, kinds=kinds, lease=args.lease, seed=args.seed
+                )
                 broken, repeats = chaos.run(args.rows, args.faults, patience=args.patience)
             print(f"{kind}: {len(chaos.bodies):,} rows, {dict(chaos.inflicted)}; logs in {folder}")
             print(f"  {chaos.most_tokens:6} tokens held at once, with long rows")

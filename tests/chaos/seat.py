@@ -26,7 +26,8 @@ class Seat:
         self.number = next(chaos.numbers)
         self.log = chaos.folder / f"log-{self.number}"
         record = chaos.folder / f"record-{self.number}"
-        args = [self.url, self.style, record, chaos.provider_flag, chaos.lease, chaos.sabotage]
+        args = [self.url, chaos.shape_name, self.style, record, chaos.provider_flag]
+        args += [chaos.lease, chaos.sabotage]
         with open(self.log, "wb") as log:
             command = [sys.executable, "-m", "tests.chaos.subject", *map(str, args)]
             self.process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)

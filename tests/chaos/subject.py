@@ -9,39 +9,31 @@ import time
 from sqlalchemy import create_engine
 from sqlalchemy.exc import DBAPIError
 
-from looper import AGAIN, Backoff, Looper, Outbox, Worker, current_claim, next_for_delivery
-from tests.support import effects, mailings
+from looper import AGAIN, Backoff, Looper, Worker, current_claim, next_for_delivery
+from tests.chaos import sabotage
+from tests.chaos.shapes import SHAPES
+from tests.support import effects
 
-url, style, record_path, provider_flag, lease, sabotage = sys.argv[1:]
+url, shape_name, style, record_path, provider_flag, lease, broken_part = sys.argv[1:]
 record = os.open(record_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-outbox = Outbox("mailings", lease=float(lease), max_attempts=4, backoff=Backoff(first=0.1, cap=0.5))
 application = create_engine(url, isolation_level="AUTOCOMMIT", pool_size=8, max_overflow=-1)
+shape = SHAPES[shape_name](application.name)
+outbox = shape.outbox(lease=float(lease), max_attempts=4, backoff=Backoff(first=0.1, cap=0.5))
 
 
-def break_looper(part):
-    """Shows that the checks can fail. Nothing else in the chaos run knows Looper's internals."""
-    from looper.delivery import leases, session
-
-    if part == "renewal":
-        leases.renew = lambda *_: None
-    if part == "fencing":
-        write = session.write_outcomes
-
-        def never_lost(*args, **kwargs):
-            result = write(*args, **kwargs)
-            result.lost.clear()
-            return result
-
-        session.write_outcomes = never_lost
+def number(row):
+    return getattr(row, shape.number.name)
 
 
 def note(event, row):
-    os.write(record, f"{event} {row.id} {time.time()}\n".encode())
+    os.write(record, f"{event} {number(row)} {time.time()}\n".encode())
 
 
 def begin(row):
     """Returns how long the row should take."""
     note("start", row)
+    if shape.writes_running:
+        write(shape.running(number(row)))
     # The wide worker has to live for a while, to gather tokens. There the row only fails.
     if row.body == "fatal" and style != "wide":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -51,9 +43,8 @@ def begin(row):
     return float(row.recipient)
 
 
-def scrub(row):
-    """Overwrite the row's content. It outlasts any fault, so no attempt is spent on that."""
-    update = mailings.update().where(mailings.c.id == row.id).values(body="gone", recipient="0.0")
+def write(update):
+    """Write as the application. It outlasts any fault, so no attempt is spent on that."""
     while True:
         try:
             with application.connect() as connection:
@@ -72,9 +63,9 @@ def end(row):
         if row.body in ("poison", "fatal") or (row.body == "flaky" and claim.attempt == 1):
             raise ValueError(row.body)
         if row.body == "effect":
-            claim.session.execute(effects.insert().values(mailing_id=row.id))
+            claim.session.execute(effects.insert().values(mailing_id=number(row)))
         if row.body == "scrub":
-            scrub(row)
+            write(shape.update(number(row), body="gone", recipient="0.0"))
     except Exception:
         note("fail", row)
         raise
@@ -88,7 +79,7 @@ def deliver(row):
 
 
 async def deliver_async(row):
-    await asyncio.sleep(begin(row))
+    await asyncio.sleep(await asyncio.to_thread(begin, row) if shape.writes_running else begin(row))
     if row.body in ("effect", "scrub"):
         await asyncio.to_thread(end, row)
     else:
@@ -102,8 +93,8 @@ def job():
     return AGAIN if claims else None
 
 
-if sabotage != "none":
-    break_looper(sabotage)
+if broken_part != "none":
+    getattr(sabotage, broken_part)()
 if style == "helper":
     Looper().loopme(job, sleep=0.1, backoff=Backoff(first=0.1, cap=0.1))
 else:

@@ -1,0 +1,42 @@
+"""Break Looper, to show that the checks can fail. Nothing else here knows its internals."""
+
+from looper.delivery import leases, session
+from looper.ledger import write
+from looper.ledger.outcome import DELIVERED
+
+
+def renewal():
+    leases.renew = lambda *_: None
+
+
+def fencing():
+    write_outcomes = session.write_outcomes
+
+    def never_lost(*args, **kwargs):
+        result = write_outcomes(*args, **kwargs)
+        result.lost.clear()
+        return result
+
+    session.write_outcomes = never_lost
+
+
+def failures():
+    """A row that failed is marked."""
+    decide = write._Plan.decide
+    write._Plan.decide = lambda plan, entry, _outcome, grant: decide(plan, entry, DELIVERED, grant)
+
+
+def entries():
+    """A row that failed loses its entry."""
+    write._Plan._put_back = lambda plan, entry, _outcome: plan._forgotten.append(entry.key)
+
+
+def parking():
+    """A row that is parked keeps its status."""
+    put_back = write._Plan._put_back
+
+    def leave_status(plan, entry, outcome):
+        put_back(plan, entry, outcome)
+        plan._failed.clear()
+
+    write._Plan._put_back = leave_status
