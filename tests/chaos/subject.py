@@ -31,9 +31,6 @@ def note(event, row):
 
 def begin(row):
     """Returns how long the row should take."""
-    note("start", row)
-    if shape.writes_running:
-        write(shape.running(number(row)))
     # The wide worker has to live for a while, to gather tokens. There the row only fails.
     if row.body == "fatal" and style != "wide":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -73,13 +70,19 @@ def end(row):
 
 
 def deliver(row):
+    note("start", row)
+    if shape.writes_running:
+        write(shape.running(number(row)))
     if seconds := begin(row):
         time.sleep(seconds)
     end(row)
 
 
 async def deliver_async(row):
-    await asyncio.sleep(await asyncio.to_thread(begin, row) if shape.writes_running else begin(row))
+    note("start", row)
+    if shape.writes_running:
+        await asyncio.to_thread(write, shape.running(number(row)))
+    await asyncio.sleep(begin(row))
     if row.body in ("effect", "scrub"):
         await asyncio.to_thread(end, row)
     else:

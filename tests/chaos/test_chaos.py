@@ -1,28 +1,70 @@
-"""A short chaos run, and proof that its checker can fail."""
+"""Short chaos runs, and proof that their checker can fail."""
 
 import pytest
 
 from tests.chaos.run import Chaos, faults_for
 
 
-@pytest.mark.timeout(300)
-def test_no_promise_breaks_under_faults(db, tmp_path):
-    chaos = Chaos(db, tmp_path, lease=5)  # other tests are taking their share of the machine
-    kinds = faults_for(db.kind)
-    broken, _repeats = chaos.run(rows=3000, faults=len(kinds), stretch=10)
+def survive(db, folder, shape, rows, stretch):
+    """Inflict each fault once."""
+    # A long lease, as other tests are taking their share of the machine.
+    chaos, kinds = Chaos(db, folder, shape=shape, lease=5), faults_for(db.kind)
+    broken, _repeats = chaos.run(rows=rows, faults=len(kinds), stretch=stretch)
     assert broken == []
-    # After a promotion, `db` is the dead primary.
-    assert len(chaos.db.delivered()) > 0.9 * len(chaos.bodies)
+    assert len(chaos.delivered()) > 0.9 * len(chaos.bodies)
     assert sorted(chaos.inflicted.elements()) == sorted(kinds)
+    return chaos
+
+
+@pytest.mark.timeout(300)
+def test_no_promise_breaks_under_faults(empty, tmp_path):
+    chaos = survive(empty, tmp_path, "plain", rows=3000, stretch=10)
+    # After a promotion, `empty` is the dead primary.
     assert chaos.db.column("SELECT id FROM mailings WHERE body = 'gone'")
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.only("sqlite")
+def test_no_promise_breaks_where_rows_are_deleted(empty, tmp_path):
+    survive(empty, tmp_path, "delete", rows=1500, stretch=3)
+    assert empty.column("SELECT id FROM mailings WHERE id < message_id"), "no key was used again"
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.only("postgresql")
+def test_no_promise_breaks_where_handlers_write_a_status(empty, tmp_path):
+    chaos = survive(empty, tmp_path, "status", rows=1500, stretch=3)
+    assert chaos.db.column("SELECT id FROM mailings WHERE status = 'failed'")
 
 
 @pytest.mark.only("postgresql")
 @pytest.mark.parametrize(
-    ("sabotage", "kinds", "words"),
-    [("fencing", ["freeze"], "had its effect"), ("renewal", ["edit"], "ran again with no cause")],
+    ("shape", "sabotage", "kinds", "words"),
+    [
+        ("plain", "fencing", ["freeze"], "had its effect"),
+        ("plain", "renewal", ["edit"], "ran again with no cause"),
+        ("delete", "fencing", ["freeze"], "had its effect 2 times"),
+    ],
 )
-def test_the_checker_notices_sabotage(db, tmp_path, sabotage, kinds, words):
-    chaos = Chaos(db, tmp_path, kinds=kinds, lease=1, sabotage=sabotage)
+def test_the_checker_notices_sabotage(empty, tmp_path, shape, sabotage, kinds, words):
+    chaos = Chaos(empty, tmp_path, shape=shape, kinds=kinds, lease=1, sabotage=sabotage)
     broken, _repeats = chaos.run(rows=80, faults=8, slow=1, patience=6)
+    assert any(words in each for each in broken), broken
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("shape", "sabotage", "words"),
+    [
+        ("delete", "failures", "no handler succeeded"),
+        ("status", "entries", "is lost"),
+        ("status", "parking", "is sending, but parked"),
+    ],
+)
+def test_the_checker_notices_mishandled_failures(
+    empty, tmp_path, monkeypatch, shape, sabotage, words
+):
+    monkeypatch.setattr("tests.chaos.run.BODIES", {"plain": 1, "poison": 1})
+    chaos = Chaos(empty, tmp_path, shape=shape, kinds=[], sabotage=sabotage)
+    broken, _repeats = chaos.run(rows=20, faults=1, slow=0, patience=5)
     assert any(words in each for each in broken), broken

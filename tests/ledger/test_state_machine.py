@@ -1,11 +1,10 @@
 """The ledger against a model of it, under any order of claims, outcomes, edits and time."""
 
-import itertools
-from dataclasses import dataclass
+import contextlib
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,26 +15,25 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from looper import Backoff, GiveUp, Outbox, Postpone
+from looper import Backoff, GiveUp, Postpone
 from looper.db.borrowed import BorrowedConnection
 from looper.db.transaction import ORDINARY
 from looper.delivery.outcome import outcome_of
-from looper.ledger import renew, settle
+from looper.ledger import renew, settle, write
 from looper.ledger.claim import Demand, claim_batch
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import DELIVERED, RELEASED
 from looper.ledger.recover import SUSPECT
 from looper.ledger.search import Search
 from looper.ledger.write import Grant
-from tests.support import LEDGER, mailings
+from tests.chaos.shapes import Deleting, Plain, Statuses
+from tests.ledger.model import EXPIRY, MAX_ATTEMPTS, WAIT, ClearedRow, Row, StatusRow, UntimedRow
+from tests.ledger.shapes import Clearing, Ordered
 
-OUTBOX = Outbox("mailings", lease=30, max_attempts=3, backoff=Backoff(first=7, factor=1, jitter=0))
-EXPIRY, GRACE, NEVER = 20, 10, float("inf")
-ERRORS = {"fail": ValueError(), "postpone": Postpone(7), "give up": GiveUp()}
+BACKOFF = Backoff(first=WAIT, factor=1, jitter=0)
+ERRORS = {"fail": ValueError(), "postpone": Postpone(WAIT), "give up": GiveUp()}
 SETTINGS = settings(
-    max_examples=60,
     stateful_step_count=40,
-    derandomize=True,
     database=None,
     deadline=None,
     phases=[Phase.generate],
@@ -44,165 +42,196 @@ SETTINGS = settings(
 picks = st.integers(0, 99)
 
 
-@dataclass
-class Row:
-    at: int | None
-    delivered: bool = False
-    # What its entry should say. `seen` is None when it should have none.
-    seen: int | None = None
-    token: int | None = None
-    until: float = 0
-    flagged: bool = False
-    attempts: int = 0
-    deaths: int = 0
-
-    def place_in_line(self):
-        """A dead holder's rows go first. The others go by when they last became due."""
-        if self.token or (self.deaths and self.seen == self.at):
-            return 0
-        return self.until if self.seen == self.at else self.at
-
-    def forget(self):
-        vars(self).update(vars(Row(self.at, self.delivered)))
+def stamp(at):
+    return at and datetime.fromtimestamp(at, UTC).replace(tzinfo=None)
 
 
-def machine_for(db):
-    clock = [0]
-    link = BorrowedConnection(db.engine, lambda: float(clock[0]))
-    ledger = Ledger(link, OUTBOX)
+class Machine(RuleBasedStateMachine):
+    def __init__(self, db, shape, model, ledger, clock):
+        super().__init__()
+        self.db, self.shape, self.model, self.ledger, self.clock = db, shape, model, ledger, clock
+        self.rows, self.claims = {}, []
 
-    def stamp(at):
-        return at and datetime.fromtimestamp(at, UTC).replace(tzinfo=None)
+    @property
+    def now(self):
+        return self.clock[0]
 
-    class Machine(RuleBasedStateMachine):
-        @initialize()
-        def reset(self):
-            db.execute("DELETE FROM mailings")
-            db.execute(f"DELETE FROM {LEDGER}")
-            clock[0] = 1_900_000_000
-            self.rows, self.claims, self.keys = {}, [], itertools.count(1)
-            for _ in range(3):
-                self.insert(0)
+    @initialize()
+    def reset(self):
+        self.db.execute("DELETE FROM mailings")
+        self.db.execute(f"DELETE FROM {self.shape.ledger}")
+        self.clock[0] = 1_900_000_000
+        for _ in range(3):
+            self.insert(0)
 
-        @rule(offset=st.sampled_from([-5, 0, 15]))
-        def insert(self, offset):
-            self.rows[key := next(self.keys)] = Row(clock[0] + offset)
-            db.add(id=key, at=stamp(clock[0] + offset))
+    @rule(offset=st.sampled_from([-5, 0, 15]))
+    def insert(self, offset):
+        key, at = len(self.rows) + 1, self.now + offset
+        values = self.shape.new_row(key) | {"id": key, "body": "hi", "scheduled_at": stamp(at)}
+        self.db.execute(self.shape.table.insert(), values)
+        self.rows[key] = self.model(at, values.get("priority", 0))
+        if "status" in values:
+            self.rows[key].status = values["status"]
 
-        @rule(steps=st.lists(st.sampled_from([3, 11, 21]), min_size=1, max_size=4))
-        def time_passes(self, steps):
-            for seconds in steps:
-                clock[0] += seconds
-                self.poll()
+    @rule(steps=st.lists(st.sampled_from([3, 11, 21]), min_size=1, max_size=4))
+    def time_passes(self, steps):
+        for seconds in steps:
+            self.clock[0] += seconds
+            self.poll()
 
-        @rule()
-        def poll(self):
-            """Claim everything, as a new process would."""
-            now, search = clock[0], Search(ledger)
-            batches = [claim_batch(search, Demand(100, thorough=True), abandon=id)]
-            while search.suspects:
-                batches.append(claim_batch(search, Demand(1, suspect=True), abandon=id))
-            places = {key: row.place_in_line() for key, row in self.rows.items()}
-            won = {key: batch for batch in batches for key in batch.keys}
-            for key, row in self.rows.items():
-                assert self.expect_claim(row, now) == (key in won), (key, row)
-                if key in won:
-                    batch, row.token = won[key], won[key].token
-                    assert (key in batch.doomed) == (row.deaths > SUSPECT and row.attempts > 3)
-                    assert key in batch.doomed or batch.attempts.get(key, 1) == row.attempts
-                    self.claims.append((key, batch.token, row.attempts))
-            order = [places[key] for key in batches[0].keys]
-            assert order == sorted(order)
+    @rule()
+    def poll(self):
+        """Claim everything, as a new process would."""
+        search = Search(self.ledger)
+        batches = [claim_batch(search, Demand(100, thorough=True), abandon=id)]
+        while search.suspects:
+            batches.append(claim_batch(search, Demand(1, suspect=True), abandon=id))
+        self.check_order([self.rows[key] for key in batches[0].keys])
+        won = {key: batch for batch in batches for key in batch.keys}
+        for key, row in self.rows.items():
+            assert row.poll(self.now) == (key in won), (key, row)
+            if key in won:
+                batch, row.token = won[key], won[key].token
+                doomed = row.deaths > SUSPECT and row.attempts > MAX_ATTEMPTS
+                assert (key in batch.doomed) == doomed
+                assert doomed or batch.attempts.get(key, 1) == row.attempts
+                self.claims.append((key, batch.token, row.attempts))
 
-        def expect_claim(self, row, now):
-            if row.delivered or row.at is None or row.at > now:
-                return False
-            if row.token and row.until <= now and not row.flagged:
-                row.flagged, row.until = True, now + GRACE
-            elif row.token and row.until <= now:
-                row.until = now + (7 if row.deaths > SUSPECT else 0)
-                row.token, row.flagged, row.deaths = None, False, row.deaths + 1
-            if not row.token and row.seen != row.at:
-                row.forget()
-            if row.token or row.until > now:
-                return False
-            row.seen, row.until, row.attempts = row.at, now + EXPIRY, row.attempts + 1
-            return True
+    def check_order(self, rows):
+        levels = [row.level for row in rows]
+        assert levels == sorted(levels, reverse=True), rows
+        # In a level that has new rows with no time, new rows and retries take turns.
+        by_turns = {row.level for row in rows if row.is_fresh() and row.at is None}
+        for fresh in (True, False):
+            line = [row for row in rows if row.level not in by_turns or row.is_fresh() == fresh]
+            assert line == sorted(line, key=self.model.place_in_line), (self.now, rows)
 
-        @precondition(lambda self: self.claims)
-        @rule(pick=picks)
-        def renew(self, pick):
-            key, token, _ = self.claims[pick % len(self.claims)]
-            ledger.run(lambda tx: renew.renew(ledger, {token: [key]}, tx))
-            if (row := self.rows[key]).token == token:
-                row.flagged, row.until = False, clock[0] + EXPIRY
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def renew(self, pick):
+        key, token, _ = self.claims[pick % len(self.claims)]
+        self.ledger.run(lambda tx: renew.renew(self.ledger, {token: [key]}, tx))
+        if (row := self.rows[key]).token == token:
+            row.flagged, row.until = False, self.now + EXPIRY
 
-        @precondition(lambda self: self.claims)
-        @rule(pick=picks, how=st.sampled_from(["deliver", "deliver", "release", *ERRORS]))
-        def settle(self, pick, how):
-            key, token, attempt = self.claims.pop(pick % len(self.claims))
-            outcome = {"deliver": DELIVERED, "release": RELEASED}.get(how)
-            outcome = outcome or outcome_of(ERRORS[how], attempt, ledger, None)
-            report = settle.settle(ledger, {key: outcome}, {key: Grant(token)}, ORDINARY)
-            assert report.outage is None
-            row, now = self.rows[key], clock[0]
-            assert (key in report.lost) == (row.token != token)
-            if row.token != token:
-                return
-            row.token, row.flagged = None, False
-            if how == "deliver":
-                row.delivered |= row.at == row.seen or (row.at or 0) <= now
-            if row.delivered or how == "deliver" or (how == "release" and attempt == 1):
-                row.forget()
-            elif how == "release":
-                row.attempts, row.until = attempt - 1, now
-            else:
-                parked = how == "give up" or (how == "fail" and attempt >= 3)
-                row.attempts -= how == "postpone"
-                row.until, row.deaths = NEVER if parked else now + 7, 0
-                row.seen = row.at or -1
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks, how=st.sampled_from(["deliver", "deliver", "release", *ERRORS]))
+    def settle(self, pick, how):
+        key, token, attempt = self.claims.pop(pick % len(self.claims))
+        outcome = {"deliver": DELIVERED, "release": RELEASED}.get(how)
+        outcome = outcome or outcome_of(ERRORS[how], attempt, self.ledger, None)
+        report = settle.settle(self.ledger, {key: outcome}, {key: Grant(token)}, ORDINARY)
+        assert report.outage is None
+        row = self.rows[key]
+        assert (key in report.lost) == (row.token != token)
+        if row.token == token:
+            row.settle(how, self.now)
 
-        @rule(pick=picks, offset=st.sampled_from([None, 0, 15]))
-        def reschedule(self, pick, offset):
-            key = pick % len(self.rows) + 1
-            self.rows[key].at = None if offset is None else clock[0] + offset
-            db.edit(key, scheduled_at=stamp(self.rows[key].at))
+    @rule(pick=picks, offset=st.sampled_from([None, 0, 15]))
+    def reschedule(self, pick, offset):
+        key, at = pick % len(self.rows) + 1, None if offset is None else self.now + offset
+        self.rows[key].reschedule(at)
+        self.db.execute(self.shape.update(key, scheduled_at=stamp(at)))
 
-        @rule(pick=picks)
-        def application_marks(self, pick):
-            self.rows[key := pick % len(self.rows) + 1].delivered = True
-            db.edit(key, delivered_at=stamp(clock[0]))
+    @rule(pick=picks)
+    def application_marks(self, pick):
+        self.rows[key := pick % len(self.rows) + 1].mark()
+        self.db.execute(self.shape.mark(key))
 
-        @invariant()
-        def the_tables_match_the_model(self):
-            marked = {row.id for row in db.execute(mailings.select()) if row.delivered_at}
-            assert marked == {key for key, row in self.rows.items() if row.delivered}
-            entries = {e.key_1: (e.token, e.attempts) for e in db.entries()}
-            assert entries == {k: (r.token, r.attempts) for k, r in self.rows.items() if r.seen}
-
-    return Machine, link
+    @invariant()
+    def the_tables_match_the_model(self):
+        marked = self.shape.delivered(self.db, self.rows, {})
+        assert marked == {key for key, row in self.rows.items() if row.delivered}
+        entries = self.db.execute(f"SELECT key_1, token, attempts FROM {self.shape.ledger}")
+        assert set(entries) == {(k, r.token, r.attempts) for k, r in self.rows.items() if r.seen}
 
 
-def test_the_ledger_behaves_as_its_model(db):
-    machine, link = machine_for(db)
-    try:
-        run_state_machine_as_test(machine, settings=SETTINGS)
-    finally:
-        link.close()
+class StatusMachine(Machine):
+    """The application writes the status too. Its send code may have lost its claim by then."""
+
+    def write_status(self, key, status):
+        self.rows[key].status = status
+        self.db.execute(self.shape.update(key, status=status))
+
+    def failed(self):
+        return [key for key, row in self.rows.items() if row.status == "failed"]
+
+    @precondition(lambda self: self.claims)
+    @rule()
+    def send_code_starts(self):
+        for key, _, _ in self.claims:
+            if self.rows[key].status in self.shape.waiting:
+                self.write_status(key, "sending")
+
+    @precondition(lambda self: self.claims)
+    @rule(pick=picks)
+    def send_code_fails(self, pick):
+        key, _, _ = self.claims[pick % len(self.claims)]
+        if not self.rows[key].delivered:
+            self.write_status(key, "failed")
+
+    @precondition(failed)
+    @rule(pick=picks, status=st.sampled_from(Statuses.waiting))
+    def retry_button(self, pick, status):
+        self.write_status(self.failed()[pick % len(self.failed())], status)
+
+    @invariant()
+    def the_statuses_match_the_model(self):
+        rows = self.db.execute("SELECT id, status, delivered_at IS NOT NULL FROM mailings")
+        assert set(rows) == {(key, row.status, row.delivered) for key, row in self.rows.items()}
+
+
+# Each shape's table, machine, model of a row, and number of examples on each database.
+SHAPES = {
+    "plain": (Plain, Machine, Row, 60),
+    "delete": (Deleting, Machine, Row, 10),
+    "status": (Statuses, StatusMachine, StatusRow, 20),
+    "clear": (Clearing, Machine, ClearedRow, 8),
+    "ordered": (Ordered, Machine, UntimedRow, 8),
+}
+
+
+def run_machine(db, name, examples=None):
+    shape_class, machine, model, usual = SHAPES[name]
+    shape, clock = shape_class(db.kind), [0]
+    shape.create(db)
+    with contextlib.closing(BorrowedConnection(db.engine, lambda: float(clock[0]))) as link:
+        ledger = Ledger(link, shape.outbox(lease=30, max_attempts=MAX_ATTEMPTS, backoff=BACKOFF))
+
+        @seed(f"{name} on {db.kind}")  # so that each database adds examples of its own
+        def new_machine():
+            return machine(db, shape, model, ledger, clock)
+
+        chosen = settings(SETTINGS, max_examples=examples or usual)
+        run_state_machine_as_test(new_machine, settings=chosen)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_ledger_behaves_as_its_model(empty, shape):
+    run_machine(empty, shape)
 
 
 @pytest.mark.only("sqlite")
 @pytest.mark.parametrize("broken", ["fencing", "renewal"])
-def test_the_model_notices_sabotage(db, monkeypatch, broken):
+def test_the_model_notices_sabotage(empty, monkeypatch, broken):
     if broken == "renewal":
         monkeypatch.setattr(renew, "renew", lambda *_: None)
     else:
         fenced = settle.settle
 
         def unfenced(ledger, outcomes, grants, deadline):
-            holders = {entry.key_1: Grant(entry.token) for entry in db.entries() if entry.token}
+            holders = {entry.key_1: Grant(entry.token) for entry in empty.entries() if entry.token}
             return fenced(ledger, outcomes, grants | holders, deadline)
 
         monkeypatch.setattr(settle, "settle", unfenced)
     with pytest.raises((AssertionError, ExceptionGroup)):
-        test_the_ledger_behaves_as_its_model(db)
+        run_machine(empty, "plain")
+
+
+@pytest.mark.only("sqlite")
+def test_the_model_notices_a_running_row_that_loses_its_entry(empty, monkeypatch):
+    monkeypatch.setattr(
+        write._Plan, "_start_afresh", lambda plan, entry: plan._forgotten.append(entry.key)
+    )
+    with pytest.raises((AssertionError, ExceptionGroup)):
+        run_machine(empty, "status", examples=60)
