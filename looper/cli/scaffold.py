@@ -72,7 +72,7 @@ def new(name: str) -> None:
     module = name.removesuffix(".py").replace("-", "_")
     title = "".join(part[:1].upper() + part[1:] for part in module.split("_"))
     if not all(word.isidentifier() and not keyword.iskeyword(word) for word in (module, title)):
-        raise ConfigError(f"{name!r} can't name a module and a class; try one like mailer")
+        raise ConfigError(f"{name!r} can't name a module and a class; try one like sender")
     file = Path(f"{module}.py")
     for taken in (file, file.with_suffix(".db"), Path(module, "__init__.py")):
         if os.path.lexists(taken):

@@ -80,7 +80,7 @@ def test_the_reference_names_every_command_and_option():
 def test_the_production_pages_examples_run(project):
     page = (ROOT / "docs/production.md").read_text()
     [table] = re.findall(r"```toml\n(.*?)```", page, re.S)
-    project("new", "mailer")
+    project("new", "sender")
     project.write("pyproject.toml", table.replace("9100", str(free_port())))
     project.write("inbox.py", TICKER, "Inbox = Ticker")
     lines = re.findall(r"^looper (.*?)(?: +#.*)?$", page, re.M)

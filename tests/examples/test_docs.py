@@ -53,10 +53,10 @@ def run_until_delivered(db, process):
 
 
 def test_the_scaffold_delivers_its_row(spawn, tmp_path):
-    spawn([sys.executable, "-m", "looper", "new", "mailer"]).ends()
-    output = spawn([sys.executable, "-m", "looper", "drain", "mailer:Mailer"]).ends()
+    spawn([sys.executable, "-m", "looper", "new", "sender"]).ends()
+    output = spawn([sys.executable, "-m", "looper", "drain", "sender:Sender"]).ends()
     assert "delivering 1: Hello" in output
-    assert never_reuses_keys(tmp_path / "mailer.db", "messages")
+    assert never_reuses_keys(tmp_path / "sender.db", "messages")
 
 
 def test_the_testing_page(spawn, tmp_path):
