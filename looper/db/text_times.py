@@ -56,6 +56,10 @@ class TextTimes(TimeColumn):
     def instant_seconds(self, text: str) -> str:
         """SQL for the seconds since 1970 of a well-formed time that has an offset."""
 
+    @abc.abstractmethod
+    def checksum(self, text: str) -> str:
+        """SQL for a number that depends on the text, and is not negative."""
+
     def _read(self, if_naive: str) -> str:
         return (
             f"(CASE WHEN {self.matches(self.sql, _NAIVE)} THEN {if_naive} "
@@ -67,7 +71,7 @@ class TextTimes(TimeColumn):
 
     @property
     def seen(self) -> str:
-        return self._read(self.wall_seconds(self.sql))
+        return self.checksum(self.sql)  # far quicker than reading it
 
     def needs_zone(self, sample: Sampler) -> bool:
         return bool(sample(self.matches("v", _NAIVE)) or not sample(self.matches("v", _AWARE)))

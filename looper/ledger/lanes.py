@@ -7,6 +7,7 @@ sort. Lanes are found as they are reached, by looking a fixed number of rows ahe
 """
 
 import enum
+import functools
 import math
 from collections import deque
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class Lane(NamedTuple):
     levels: tuple[Value, ...] = ()
     after: Value = None
     before: Value = None
+    most: float = math.inf  # how many rows it had at most, when it was cut
 
     @property
     def sorts(self) -> bool:
@@ -98,16 +100,18 @@ class Lanes:
         rank = table.ranks[len(levels)]
         order = f"{rank.sql} {rank.direction()}"
         scan = Scan(condition_of(sql, lane), order, nulls=_nulls(sql, lane))
-        ahead = max(math.ceil(rows / _LEAST_SPAN) * _LEAST_SPAN, self._reach)
-        ends = [sql.ops.nth(scan, rank.level, rank.direction(), n) for n in (1, ahead)]
-        ((first, last),) = tx.rows(f"SELECT {', '.join(ends)}", lane.params)
+        ahead = max(rows, self._reach)
+        nth = functools.partial(sql.ops.nth, scan, rank.level, rank.direction())
+        query = f"SELECT {nth('1', '0')}, {nth(':limit', ':offset')}"
+        ((first, last),) = tx.rows(query, lane.params | {"limit": ahead, "offset": ahead - 1})
         self.probes += 1
         self._reach *= 2  # so that a million levels with nothing due take few steps
+        span = lane._replace(shape=Shape.SPAN, before=last, most=ahead)
         if last is None or last == lane.after:
             nulls = [Lane(Shape.UNCUT, (*levels, None))] if rank.column.nullable else []
-            return [lane._replace(shape=Shape.SPAN), *nulls]
-        span = [] if first == last else [lane._replace(shape=Shape.SPAN, before=last)]
-        return [*span, Lane(Shape.UNCUT, (*levels, last)), lane._replace(after=last)]
+            return [span._replace(before=None), *nulls]
+        rest = [Lane(Shape.UNCUT, (*levels, last)), lane._replace(after=last)]
+        return rest if first == last else [span, *rest]
 
 
 def condition_of(sql: Sql, lane: Lane) -> str:

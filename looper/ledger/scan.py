@@ -22,6 +22,7 @@ from looper.ledger.throttle import Streak, Throttle
 
 _SORTED_AHEAD = 20_000
 _CHEAP = 0.002
+_SEQUENCE = 200
 
 
 @dataclass
@@ -31,12 +32,14 @@ class _Pass:
     Attributes:
         at_top: On scans from the top of a lane.
         in_vain: On looking for lanes, and on other scans that found nothing.
+        from_spans: How many rows it took from spans.
         slow: The lanes whose top was costly.
     """
 
     began: float
     at_top: float = 0
     in_vain: float = 0
+    from_spans: int = 0
     slow: list[Lane] = field(default_factory=list)
 
 
@@ -94,6 +97,8 @@ class Scanner:
         unordered = not target.indexes.ordered and (self.top.costly or bool(target.table.ranks))
         self._sorting = self.mixed or unordered
         self.exhausted = self._read_all = False
+        # Along a sequence, the first lane is behind all the rows in hand, just as the top is.
+        from_first_lane &= self._pass.from_spans < _SEQUENCE
         self._pass = _Pass(time.monotonic())
         if from_top or self._sorting != was_sorting:
             self.rewind()
@@ -121,7 +126,8 @@ class Scanner:
         """Give entries to the next candidates, as far as there is room."""
         lane = self._lane(tx, sql, room.rows)
         worthwhile = sql.ops.lookahead_pays and room.rows < self._streak.lookahead
-        if lane.sorts or self._lookahead or worthwhile:
+        # A sorted lane has no position to go on from, so one that won't fit is read ahead.
+        if (lane.sorts and lane.most > room.rows) or self._lookahead or worthwhile:
             candidates = fitting(self.head(tx, sql, params, room.rows), room)
             page = sql.ops.claim_candidates(tx, candidates, params)
             self.passed(page)
@@ -129,7 +135,7 @@ class Scanner:
         began = time.monotonic()
         page = sql.ops.claim_page(tx, self._scan(sql), params | self._lane_params(), room)
         self._note_cost(began, found=bool(page.keys))
-        self._read_all = len(page.keys) < room.rows
+        self._read_all = len(page.keys) < room.rows and not page.trimmed
         self._advance(page)
         return page
 
@@ -167,7 +173,9 @@ class Scanner:
         self._last_read = lane = self._lanes.first
         if page.keys:
             self._lanes.found_rows()
-            if not lane.sorts:
+            if lane.sorts:
+                self._pass.from_spans += len(page.keys)
+            else:
                 self._position(lane).advance(page.tail)
         if self._read_all and not self._lookahead:
             self._end_scan()
@@ -203,7 +211,7 @@ class Scanner:
     def _note_cost(self, began: float, *, found: bool) -> None:
         lane, spent = self._lanes.first, self._pass
         cost = time.monotonic() - began - self._ledger.clock.round_trip
-        if lane.shape is not Shape.SPAN and self._position(lane).scan == "top":
+        if (found or lane.shape is not Shape.SPAN) and self._position(lane).scan == "top":
             spent.at_top += cost
             if cost > _CHEAP and not lane.sorts:
                 spent.slow.append(lane)

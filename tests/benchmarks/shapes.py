@@ -109,6 +109,8 @@ SHAPES = {
         {"scheduled_at": ("{time}", "CASE WHEN id % 2 = 0 THEN scheduled_at END")}, null_is_due=True
     ),
     "five priorities": drain({"priority": ("INT", "id % 5")}, order_by="priority desc"),
+    # Each batch of that touches five times as many pages, as it does here with no order_by.
+    "plain, due in the same order": drain({"scheduled_at": ("BIGINT", "1600000000 + id % 5")}),
     "a sequence": drain({"seq": ("INT", "id")}, order_by="seq"),
     "a million high rows not yet due": drain(
         high_rows_not_due(MILLION), ahead=MILLION, order_by="priority desc"

@@ -5,7 +5,7 @@ In the SQL, `_entry` is the ledger. Locks are always taken on the row first, and
 
 import contextlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from looper.db.dialects.base.keys import Keys
@@ -84,6 +84,7 @@ class Page:
         size: Their bytes.
         won: How many got a new entry.
         rows: Their `value_columns`, if all were won and those were read along with them.
+        trimmed: More were found, for which there was no room.
     """
 
     keys: list[Key]
@@ -91,6 +92,7 @@ class Page:
     size: int
     won: int
     rows: Sequence[DriverRow] | None = None
+    trimmed: bool = False
 
 
 class Wait(NamedTuple):
@@ -148,11 +150,15 @@ class LedgerOps:
         found = self.keys.fold(tx.rows(self.scan_query(scan), params | {"limit": room.rows}))
         keys, _, sizes = zip(*found, strict=True) if found else ((), (), ())
         if not found or sum(sizes) > min(room.bytes, OVERSIZE):
-            return self.claim_candidates(
-                tx, fitting([Candidate(*row) for row in found], room), params
-            )
+            return self.claim_fitting(tx, [Candidate(*row) for row in found], params, room)
         won = self.insert_entries(tx, keys, params | {"unreadable": 0})
         return Page(list(keys), [Candidate(*row) for row in found[-2:]], sum(sizes), won)
+
+    def claim_fitting(
+        self, tx: Transaction, candidates: Sequence[Candidate], params: Params, room: Room
+    ) -> Page:
+        page = self.claim_candidates(tx, fitting(candidates, room), params)
+        return replace(page, trimmed=len(page.keys) < len(candidates))
 
     def claim_candidates(
         self, tx: Transaction, candidates: Sequence[Candidate], params: Params
@@ -234,11 +240,11 @@ class LedgerOps:
             f"WHERE ({pending}) AND {scan.condition} ORDER BY {self.order_by(scan)} LIMIT :limit"
         )
 
-    def nth(self, scan: Scan, value: str, direction: str, n: int) -> str:
-        """A subquery for the nth pending row's `value`, by which the scan is ordered."""
+    def nth(self, scan: Scan, value: str, direction: str, n: str, offset: str) -> str:
+        """A subquery for the nth pending row's `value`, which orders them. `offset` is n - 1."""
         return (
             f"(SELECT {value} FROM {self.terms.table} WHERE ({' OR '.join(self.terms.pending)}) "
-            f"AND {scan.condition} ORDER BY {self.order_by(scan)} LIMIT 1 OFFSET {n - 1})"
+            f"AND {scan.condition} ORDER BY {self.order_by(scan)} LIMIT 1 OFFSET {offset})"
         )
 
     def order_by(self, scan: Scan) -> str:

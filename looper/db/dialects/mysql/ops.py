@@ -57,7 +57,7 @@ class MySQLOps(LedgerOps):
         order = ", ".join(["looper_at", *self.keys.names])
         return f"({') UNION ALL ('.join(parts)}) ORDER BY {order} LIMIT :limit"
 
-    def nth(self, scan: Scan, value: str, direction: str, n: int) -> str:
+    def nth(self, scan: Scan, value: str, direction: str, n: str, offset: str) -> str:
         terms = self.terms
         queries = [
             f"(SELECT {value} AS v FROM {terms.table} {terms.index_hint} WHERE {pending} "
@@ -65,9 +65,9 @@ class MySQLOps(LedgerOps):
             for pending in self.pending_ranges()
         ]
         if len(queries) == 1:
-            return f"{queries[0]} 1 OFFSET {n - 1})"
+            return f"{queries[0]} 1 OFFSET {offset})"
         union = " UNION ALL ".join(f"{query} {n})" for query in queries)
-        return f"(SELECT v FROM ({union}) found ORDER BY v {direction} LIMIT 1 OFFSET {n - 1})"
+        return f"(SELECT v FROM ({union}) found ORDER BY v {direction} LIMIT 1 OFFSET {offset})"
 
     def delete_rows(self) -> str:
         # Only the form for several tables takes an index's name.

@@ -62,3 +62,6 @@ class MySQLTextTimes(TextTimes):
         digits = f"replace(regexp_substr(substr({text}, 17), '[+-][0-9\\:]+'), '\\:', '')"
         offset = f"CAST(rpad(coalesce({digits}, ''), 5, '0') AS SIGNED)"  # as in -530
         return f"({self.wall_seconds(text)} - {offset} DIV 100 * 3600 - {offset} MOD 100 * 60)"
+
+    def checksum(self, text: str) -> str:
+        return f"crc32({text})"

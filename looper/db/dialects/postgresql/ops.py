@@ -17,7 +17,6 @@ from looper.db.dialects.base.ops import (
     Room,
     Scan,
     Wait,
-    fitting,
 )
 from looper.db.transaction import Transaction, escape
 from looper.db.types import DriverRow, Key, Params, UserColumn, Value
@@ -72,7 +71,7 @@ class PostgreSQLOps(LedgerOps):
         won = _WON(found[0]) if found else None
         if won is None:
             candidates = [Candidate(*_CANDIDATE(row)) for row in found]
-            return self.claim_candidates(tx, fitting(candidates, room), params)
+            return self.claim_fitting(tx, candidates, params, room)
         return Page(
             keys=list(map(_KEY, found)),
             tail=[Candidate(*_CANDIDATE(row)) for row in found[-2:]],

@@ -34,3 +34,6 @@ class PostgreSQLTextTimes(TextTimes):
 
     def instant_seconds(self, text: str) -> str:
         return f"date_part('epoch', CAST({text} AS timestamptz))"
+
+    def checksum(self, text: str) -> str:
+        return f'abs(CAST(hashtext(CAST({text} AS text) COLLATE "C") AS float8))'

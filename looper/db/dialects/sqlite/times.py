@@ -72,7 +72,8 @@ class SQLiteTimes(EpochTimes):
     def is_whole_seconds(self) -> str:
         # The usual spelling of a fraction needs no call to Python.
         fraction = f"CAST(substr({self.sql}, 20, 7) AS REAL) BETWEEN 1e-6 AND 0.999999"
-        return f"CASE WHEN {fraction} THEN 0 ELSE {super().is_whole_seconds} END"
+        otherwise = super().is_whole_seconds
+        return f"CASE WHEN {fraction} THEN 0 WHEN {self.sql} IS NULL THEN 1 ELSE {otherwise} END"
 
     def needs_zone(self, sample: Sampler) -> bool:
         readable = f"{_seconds('v', UTC)} IS NOT NULL"
