@@ -73,6 +73,14 @@ class TextTimes(TimeColumn):
     def seen(self) -> str:
         return self.checksum(self.sql)  # far quicker than reading it
 
+    @property
+    def passed(self) -> str:
+        # Most rows are plainly past, and the exact test would take a third of their time.
+        parts = [(6, "01", "12"), (9, "01", "28"), (12, "00", "23"), (15, "00", "59")]
+        sound = [f"substr({self.sql}, {at}, 2) BETWEEN '{a}' AND '{b}'" for at, a, b in parts]
+        plain = " AND ".join([f"{self.sql} < :low", f"{self.sql} LIKE :pattern", *sound])
+        return f"(CASE WHEN {plain} THEN 1 = 1 ELSE {super().passed} END)"
+
     def needs_zone(self, sample: Sampler) -> bool:
         return bool(sample(self.matches("v", _NAIVE)) or not sample(self.matches("v", _AWARE)))
 
@@ -80,9 +88,7 @@ class TextTimes(TimeColumn):
         return bool(sample(f"NOT {self.blank}") and not sample(self._is_time("v")))
 
     def spelt_like(self, example: Value) -> tuple[str, Params]:
-        if example is None:
-            return super().spelt_like(example)
-        return f"{self.sql} LIKE :pattern", {"pattern": instants.pattern(example).replace("?", "_")}
+        return f"{self.sql} LIKE :pattern", {"pattern": _like(example)}
 
     def mark_example(self, own: Value, declared: UserType, scheduled: Value) -> Value:
         """The column's own values decide; failing those the schedule's, if they fit."""
@@ -97,19 +103,27 @@ class TextTimes(TimeColumn):
         return instants.seconds_of(position, self.zone) or 0
 
     def window(self, now: float, example: Value) -> Params:
-        example = example or _USUAL
+        pattern, example = _like(example), example or _USUAL
         zone, separator = instants.parse(example).tzinfo or self.zone, example[10:11] or " "
         reading, skipped_from, skipped_to = instants.passed(now, self.zone)
+        # Not past a time that was skipped, which has yet to come.
+        low = instants.wall(now, zone) if zone is not self.zone else skipped_from or reading
         return {
             "reading": now,
+            "pattern": pattern,
             "offset": reading - now,
             "before": skipped_from - now,
             "skipped_from": skipped_from,
             "skipped_to": skipped_to,
             # Whole minutes, which every collation has in order.
-            "low": instants.minute(instants.wall(now, zone), separator),
+            "low": instants.minute(low, separator),
             "high": instants.minute(instants.passed(now, zone)[0] + 60, separator),
         }
 
     def mark(self, now: float, example: Value) -> Value:
         return instants.spell(now, example, self.zone)
+
+
+def _like(example: str | None) -> str | None:
+    """A LIKE pattern for times that are spelt just as the example is."""
+    return example and instants.pattern(example).replace("?", "_")
