@@ -103,7 +103,8 @@ def write_outcomes(
     locked = set(ledger.sql.ops.lock(tx, outcomes))
     # Read after the lock, which everyone who changes a token takes first.
     entries = ledger.entries(tx, outcomes)
-    plan = _Plan(ledger, tx, own_edits)
+    # Unless the handler may have deleted its row, and added the next job under the same key.
+    plan = _Plan(ledger, tx, own_edits and not ledger.target.table.reuses_keys_often)
     for key, outcome in outcomes.items():
         entry = entries.get(key)
         if entry is None or entry.token != grants[key].token:

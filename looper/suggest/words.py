@@ -52,7 +52,7 @@ def split(name: str) -> list[str]:
 def rank(name: str, stems: Sequence[str]) -> tuple[int, int] | None:
     """How well a column's name fits, lowest first, or None. Other words may lead it."""
     parts = split(name)
-    if _NEGATING.intersection(parts):
+    if _NEGATING.intersection(parts) and parts[:2] != ["not", "before"]:
         return None
     for leading in range(len(parts)):
         rest = "".join(parts[leading:])

@@ -51,6 +51,8 @@ class Identity:
         if created is not None and table.is_rewritten(created):
             created = None
         content = [column for column in others if _is_content(column)][:_CONTENT_COLUMNS]
+        if table.reuses_keys_often:
+            content = [column for column in others if not _is_bookkeeping(column)]
         if bare or table.version is not None:
             content = []
         moves = schedule if schedule and not table.is_rewritten(schedule.column) else None
@@ -61,6 +63,9 @@ class Identity:
         self.comparable = f"_entry.replaced = {self.layout}" if content else "1 = 0"
         self.stamp = stamp = self._checksum(created if table.version is None else table.version)
         checksums = [self._checksum(column) for column in content]
+        if len(content) > _CONTENT_COLUMNS:
+            rest = table.dialect.join(checksums[_CONTENT_COLUMNS - 1 :])
+            checksums[_CONTENT_COLUMNS - 1 :] = [table.dialect.checksum(rest)]
         # Padded, so that adding a column to the table leaves the digests as they are.
         padding = ["0"] * (_CONTENT_COLUMNS - len(content))
         self.digest = table.dialect.join([str(stage), stamp, *checksums, *padding])
@@ -133,12 +138,16 @@ def is_time(column: UserColumn) -> bool:
     return isinstance(column.type, Date | DateTime) or hasattr(column.type, "holds_times")
 
 
-def _is_content(column: UserColumn) -> bool:
-    """Whether it says what the row is, as opposed to how its delivery is going."""
+def _is_bookkeeping(column: UserColumn) -> bool:
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+", column.name)
     if any(_BOOKKEEPING.fullmatch(word.lower()) for word in words):
-        return False
-    if _CREATED.fullmatch(column.name) or column.computed:
+        return True
+    return bool(_CREATED.fullmatch(column.name) or column.computed)
+
+
+def _is_content(column: UserColumn) -> bool:
+    """Whether it says what the row is, as opposed to how its delivery is going."""
+    if _is_bookkeeping(column):
         return False
     if isinstance(column.type, Integer | Numeric | Float):
         return bool(column.foreign_keys or _REFERENCE.search(column.name))

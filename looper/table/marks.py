@@ -3,7 +3,7 @@
 import zlib
 from datetime import tzinfo
 
-from sqlalchemy import Enum, String, literal
+from sqlalchemy import Enum, Integer, String, literal
 
 from looper.db.transaction import Transaction
 from looper.db.types import Params, UserColumn, Value
@@ -137,6 +137,7 @@ class FlagMark(Mark):
     ) -> None:
         super().__init__(table, time)
         self._column = column
+        self._refuse_unfit_words(tx, [*flag.pending, *flag.running, flag.done, flag.failed])
         tests = [self._pending_tests(value) for value in flag.pending]
         self.pending_tests = list(dict.fromkeys(test for each in tests for test in each))
         # By the first alone, so that parked rows stay parked when another value is declared.
@@ -154,6 +155,23 @@ class FlagMark(Mark):
         loose = flag.pending[0] is False and table.dialect.loosely_typed
         if loose and isinstance(table.sampler(tx, column)("v NOT IN (0, 1)"), str):
             raise self._holds_text("pending='f', done='t'")
+
+    def _refuse_unfit_words(self, tx: Transaction, values: list[Value]) -> None:
+        column, words = self._column, [value for value in values if type(value) is str]
+        ignores_case = (getattr(column.type, "collation", None) or "").endswith("_ci")
+        if ignores_case and len({word.casefold() for word in words}) < len(words):
+            raise ConfigError(
+                f"column {column.name!r} ignores case, so it can't tell {words!r} apart; "
+                "give Flag values that differ otherwise, or give the column a binary collation"
+            )
+        word = next((each for each in words if not each.lstrip("-").isdigit()), None)
+        if word is None or not isinstance(self.table.declared_type(column), Integer):
+            return
+        if not (self.table.dialect.loosely_typed and self.table.sampler(tx, column)("v >= ''")):
+            raise ConfigError(
+                f"column {column.name!r} holds numbers, not {word!r}; "
+                f"give Flag those, as in Flag({column.name!r}, pending=0, done=1)"
+            )
 
     def _pending_tests(self, value: Value) -> list[str]:
         or_null = value is False and self._column.nullable

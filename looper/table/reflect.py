@@ -53,6 +53,11 @@ class ReflectedTable:
         self.ranks = self._ranks()
 
     @property
+    def reuses_keys_often(self) -> bool:
+        """Where rows are deleted when done, the row in hand is usually the one with the top key."""
+        return self.facts.recycles_keys and self.delivered is None
+
+    @property
     def key_index(self) -> str | None:
         """The name in SQL of the index on the key, unless that is the primary key."""
         key = [column.name for column in self.key_columns]

@@ -210,3 +210,27 @@ def test_a_time_that_cannot_be_emptied_is_refused(empty):
     create(empty, "jobs", "{id}, run_at {time} NOT NULL")
     with pytest.raises(ConfigError, match="NOT NULL, so Clear"):
         send_all(empty.engine, declared(Clear()))
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("through", ["engine", "session"])
+@pytest.mark.parametrize("timed", [True, False], ids=["timed", "timeless"])
+def test_a_job_that_takes_the_key_and_differs_in_any_column_is_not_deleted(empty, through, timed):
+    create(empty, "jobs", "{id}, a TEXT, b TEXT, c TEXT, d TEXT, step INT, run_at {time}")
+    insert(empty, "jobs", step=1, run_at=PAST)
+    outbox = declared(Delete()) if timed else Outbox("jobs", scheduled_at=None, delivered=Delete())
+    steps = []
+
+    def deliver(row):
+        steps.append(row.step)
+        execute = empty.execute if through == "engine" else current_claim().session.execute
+        if row.step == 1:
+            execute(text("DELETE FROM jobs"))
+            execute(text("INSERT INTO jobs (step, run_at) VALUES (2, :at)"), {"at": LATER})
+
+    send_all(empty.engine, outbox, deliver)
+    if timed:
+        assert (steps, left(empty)) == ([1, 2], [])
+    else:
+        assert (steps, left(empty)) == ([1], [1])
+        assert "AUTOINCREMENT" in outbox.failed(empty.engine)[0].error

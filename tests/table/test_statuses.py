@@ -212,3 +212,16 @@ class TestARunningRowThatIsRescheduled:
         insert(empty, "mails", status="queued", scheduled_at=str(at - timedelta(seconds=0.1)))
         eventually(lambda: box.status(empty.engine).due == 2)
         assert send_all(empty.engine, box) == [2, 1]
+
+
+def test_words_for_a_column_of_numbers_are_refused(empty):
+    create(empty, "mails", "{id}, status INT")
+    insert(empty, "mails", status=0)
+    with pytest.raises(ConfigError, match="'status' holds numbers, not 'queued'"):
+        send_all(empty.engine, outbox())
+
+
+@pytest.mark.only("mariadb")
+def test_values_that_the_column_cannot_tell_apart_are_refused(mails):
+    with pytest.raises(ConfigError, match="ignores case"):
+        send_all(mails.engine, outbox(pending="SENT"))
