@@ -73,6 +73,10 @@ class Ledger:
     def _open(self, deadline: Deadline, held: Callable[[], Held]) -> None:
         run = self.transactor.run
         target = run(functools.partial(Target.look_at, self.spec), deadline)
+        if self.transactor.borrowed:
+            # Its ledger may be a temporary table, which some servers open only once in a query. A
+            # scan with a hint is in several parts.
+            target = replace(target, index_hint="")
         if self._read_only:
             target = run(functools.partial(self._as_it_stands, target), deadline)
         sql = Sql(target, self.clock.sql)

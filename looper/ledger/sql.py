@@ -105,7 +105,7 @@ class Sql:
                 keys=self.keys,
                 key_columns=self.key_columns,
                 value_columns=[] if bare else target.rows.plain_columns,
-                index_hint=table.facts.index_hint if target.indexes.sufficient else "",
+                index_hint=target.index_hint,
                 key_index=table.key_index,
                 clock=clock,
                 pending=mark.pending,

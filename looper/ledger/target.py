@@ -33,6 +33,7 @@ class Target:
     schedule: TimeColumn | None
     mark: Mark
     indexes: Indexes
+    index_hint: str
     where: str
     rows: Rows
     ledger: Table
@@ -48,13 +49,14 @@ class Target:
             schedule = table.dialect.time_column(table.column(column), column, zone)
         mark, where = mark_of(table, tx, zone), _where(table)
         table.refuse_null_keys(tx, f"({' OR '.join(mark.pending)})")
-        name = names.name_in_database(tx, table)
+        name, indexes = names.name_in_database(tx, table), Indexes(table, mark)
         return cls(
             table=table,
             zone=zone,
             schedule=schedule,
             mark=mark,
-            indexes=Indexes(table, mark),
+            indexes=indexes,
+            index_hint=table.facts.index_hint if indexes.sufficient else "",
             where=where,
             rows=Rows(table),
             ledger=ledger_table(

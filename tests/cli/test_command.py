@@ -1,6 +1,7 @@
 """The `looper` command itself: its mistakes, its imports and its pages."""
 
 import re
+import subprocess
 import sys
 
 import pytest
@@ -63,7 +64,10 @@ def test_help_status_and_stop_import_neither_the_application_nor_the_libraries(p
         assert "click" in modules
         assert not modules & {"sqlalchemy", "structlog", "daemon", "asyncio", "prometheus_client"}
     assert not (project.path / "imported").exists()
-    assert not imported(project, "--help") & {"fcntl", "grp"}  # which Windows lacks
+    # Windows lacks these. From Python 3.13 on, pathlib itself tries to import them.
+    script = "import pathlib, sys; print(*sys.modules)"
+    pathlibs = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not imported(project, "--help") & {"fcntl", "grp"}.difference(pathlibs)
 
 
 def test_the_reference_names_every_command_and_option():

@@ -174,7 +174,9 @@ def test_a_whole_batch_that_is_locked_in_flight_holds_up_no_other_row(db):
             locked.append(row.id)
 
     with Worker(db.engine, "mailings", deliver=deliver).background(), app:
-        eventually(lambda: len(db.delivered()) == rows - 500 - 2 * sizing.BATCH, 60)
+        # Counted by the server, as fetching the keys so often would starve the worker.
+        count = "SELECT count(delivered_at) FROM mailings"
+        eventually(lambda: db.column(count) == [rows - 500 - 2 * sizing.BATCH], 60)
         assert db.pending() == sorted(locked)
     assert not db.pending()
 

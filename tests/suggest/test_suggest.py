@@ -159,7 +159,11 @@ def test_a_time_that_every_new_row_gets_is_no_mark(empty, suggest):
 @pytest.mark.only("postgresql", "mariadb")
 def test_a_time_that_the_driver_cannot_decode_is_pointed_out(empty, suggest):
     create(empty, "jobs", "{id}, run_at {time} NOT NULL")
-    insert(empty, "jobs", run_at=empty.pick(postgresql="infinity", mariadb="2020-00-00 00:00:00"))
+    at = empty.pick(postgresql="infinity", mariadb="2020-00-00")
+    with empty.engine.begin() as connection:
+        if empty.mysql:
+            connection.exec_driver_sql("SET sql_mode = ''")  # or MySQL would store another value
+        connection.exec_driver_sql(f"INSERT INTO jobs (run_at) VALUES ('{at}')")
     assert "In 1 sampled rows, 'run_at' does not look like a time" in prose(suggest("jobs"))
 
 

@@ -372,6 +372,8 @@ def test_a_role_that_may_not_create_tables_gets_the_ddl_and_then_works(db):
     account = f"{role}@'127.0.0.1'" if db.mysql else role
     db.execute(f"CREATE USER {account}")
     db.execute(f"GRANT SELECT, UPDATE ON mailings TO {account}")
+    if not db.mysql:
+        db.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC")  # as it is from version 15 on
     db.add()
     worker = Worker(make_url(db.url).set(username=role), "mailings", deliver=id)
     with pytest.raises(ConfigError, match="CREATE TABLE") as raised:
@@ -510,7 +512,8 @@ def test_a_time_column_whose_type_is_a_domain(empty, base):
 @pytest.mark.only("postgresql")
 def test_a_generated_uuid_beside_the_time_is_the_whole_key(empty):
     empty.execute(
-        "CREATE TABLE t (id uuid DEFAULT gen_random_uuid(), scheduled_at timestamptz DEFAULT now(),"
+        "CREATE TABLE t (id uuid DEFAULT CAST(md5(CAST(random() AS text)) AS uuid), "
+        "scheduled_at timestamptz DEFAULT now(),"
         " delivered_at timestamptz, PRIMARY KEY (id, scheduled_at))"
     )
     empty.execute("INSERT INTO t DEFAULT VALUES")
