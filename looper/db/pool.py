@@ -82,8 +82,8 @@ class OwnPool(Transactor):
         room.enter(overdue)
         try:
             idle = shared.take_idle(self._patience)
-            pooled = idle or self.connect(overdue)
             try:
+                pooled = idle or self.connect(overdue)
                 result = shared.transact(pooled, self.engine, work, overdue, deadline.urgent)
             except HungUp:
                 self._stretch[name] = 2 * limit / usual  # it may be slow, and not silent

@@ -34,19 +34,23 @@ class Retries:
         self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2, rest=500)
         self._due: deque[Candidate] = deque()
         self._unread = False  # the next wait to end is yet to be looked up
-        self._troubled_at = float("-inf")
+        self._was_cut_off = False
+        self._patient_until = float("-inf")
         self._retry_went_last = False
 
     def scan(self, tx: Transaction, sql: Sql, window: Params) -> bool:
         """Read the due entries, and deal with expired ones. Returns whether it changed any."""
         found, changed = self._find(tx, sql, window), False
+        if self._was_cut_off:
+            # Holders may have shared the outage, so they get the whole grace from its end.
+            self._was_cut_off = False
+            self._patient_until = time.monotonic() + self._ledger.grace
         if expired := [each.key for each in found if each.position < 0]:
-            # Its holder may have been cut off by the same outage as this process.
-            patient = time.monotonic() - self._troubled_at < self._ledger.grace
+            patient = time.monotonic() < self._patient_until
             if changed := recover_expired(self._ledger, tx, expired, patient=patient):
                 found = self._find(tx, sql, window)
             if patient:
-                self.throttle.want(self._troubled_at + self._ledger.grace)
+                self.throttle.want(self._patient_until)
         self._due = deque(each for each in found if each.position >= 0)
         self._unread = True
         return changed
@@ -74,7 +78,7 @@ class Retries:
         self.throttle.want(time.monotonic())
 
     def note_outage(self) -> None:
-        self._troubled_at = time.monotonic()
+        self._was_cut_off = True
 
     def in_line(
         self, tx: Transaction, due: Sequence[Candidate], new: Sequence[Candidate]
