@@ -4,8 +4,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy.exc import DBAPIError
 
 from looper import Counts, Outbox, Worker, current_claim, next_for_delivery
+from tests.internals import let_all_lapse
 from tests.relay import Relay
 from tests.support import deliver_all, effects, eventually
 
@@ -62,6 +64,24 @@ def test_a_restart_in_mid_delivery_delays_the_mark_and_nothing_else(db, logs):
         eventually(lambda: not db.pending())
     assert seen == [(1, 1), (2, 1), (3, 1)]
     assert (len(logs("database.unavailable")), len(logs("database.recovered"))) == (1, 1)
+
+
+@servers
+def test_a_holder_gets_the_whole_grace_after_an_outage_however_late_its_rival_is_back(db, relay):
+    db.add()
+    outbox = Outbox("mailings", lease=3)
+    held = next_for_delivery(db.engine, outbox)
+    let_all_lapse()
+    db.expire()
+    assert not next_for_delivery(relay.url, outbox)  # it flags the entry
+    relay.refusing = True
+    relay.drop()
+    with pytest.raises(DBAPIError):
+        next_for_delivery(relay.url, outbox)
+    time.sleep(1.2)
+    relay.restore()
+    assert not next_for_delivery(relay.url, outbox)
+    assert eventually(lambda: next_for_delivery(relay.url, outbox))[0].key == held[0].key
 
 
 @servers
