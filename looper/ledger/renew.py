@@ -15,7 +15,7 @@ def renew(ledger: Ledger, held: Held, tx: Transaction) -> list[Key]:
     tx.write()
     # One entry that a cut-off transaction still has locked must not cost the rest.
     query = (
-        f"SELECT {sql.keys.select(sql.keys.names)} FROM {sql.ledger} "
+        f"SELECT {sql.keys.select(sql.keys.names)} FROM {sql.ledger} {sql.ops.entry_by_key} "
         f"WHERE {sql.ops.among_entries} AND {sql.ops.terms.held} {sql.ops.lock_rows}"
     )
     free = sql.keys.read(tx.rows(query, tokens | sql.keys.bind(keys)))

@@ -217,7 +217,7 @@ class Sql:
         if not keys:
             return 0
         return tx.count(
-            f"UPDATE {self.ledger} AS _entry SET {values} "
+            f"UPDATE {self.ledger} AS _entry {self.ops.entry_by_key} SET {values} "
             f"WHERE {self.keys.among(self.entry_columns)} AND {condition}",
             params | self.keys.bind(keys),
         )

@@ -9,6 +9,9 @@ import pytest
 from sqlalchemy import event
 
 from looper import Backoff, GiveUp, Outbox, Postpone, Worker, next_for_delivery
+from looper.db.transaction import Deadline
+from looper.ledger.renew import renew
+from tests.internals import ledger_of
 from tests.relay import Relay
 from tests.support import LEDGER, deliver_all, eventually, keys, utc
 from tests.table.support import (
@@ -168,6 +171,20 @@ def test_a_claim_does_not_plod_through_retries_that_a_rival_has_taken(db, rival_
         event.listen(engine, "before_cursor_execute", outrun)
         assert (claim(engine, limit=1), len(rivals)) == ([], 300)
     assert len(statements) < 100
+
+
+@servers
+def test_a_renewal_of_most_of_the_ledger_does_not_wait_for_anothers_entry(db):
+    db.add(400)
+    outbox = Outbox("mailings", lease=600)
+    ours = next_for_delivery(db.engine, outbox, limit=300)
+    theirs = next_for_delivery(db.engine, outbox, limit=100)
+    ledger = ledger_of(ours[0])
+    with db.engine.connect() as cut_off:
+        cut_off.exec_driver_sql(f"DELETE FROM {LEDGER} WHERE key_1 = {theirs[0].key}")
+        held = {token: own for token, own in ledger.held().items() if len(own) == 300}
+        renewed = ledger.run(lambda tx: renew(ledger, held, tx), Deadline(lock_wait=0))
+    assert sorted(renewed) == keys(ours)
 
 
 @servers

@@ -123,6 +123,7 @@ class LedgerOps:
 
     lock_rows = "FOR UPDATE SKIP LOCKED"
     by_key = ""  # follows the table's name, to have it searched by its key
+    entry_by_key = ""  # the same for the ledger
     insert_new = "INSERT {} ON CONFLICT DO NOTHING"
     lookahead_pays = True  # a claim of one row is quicker if its candidate is known already
 

@@ -37,6 +37,8 @@ class MySQLKeys(Keys):
 
 
 class MySQLOps(LedgerOps):
+    # On MariaDB 11.8, an update that scans the ledger waits for others' entries.
+    entry_by_key = "FORCE INDEX (PRIMARY)"
     insert_new = "INSERT IGNORE {}"
 
     def __init__(self, terms: Terms) -> None:
@@ -147,7 +149,7 @@ class MySQLOps(LedgerOps):
         terms = self.terms
         return (
             f"DELETE _entry FROM {terms.table} {self.by_key} STRAIGHT_JOIN {terms.ledger} _entry "
-            f"FORCE INDEX (PRIMARY) ON {terms.same} WHERE {self.among}"
+            f"{self.entry_by_key} ON {terms.same} WHERE {self.among}"
         )
 
     def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:
