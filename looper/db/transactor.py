@@ -26,6 +26,7 @@ class Transactor(abc.ABC):
 
     engine: Engine
     borrowed = False
+    disconnects = 0  # how often it has lost a connection, or failed to make one
     nested = False
 
     @property

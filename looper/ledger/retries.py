@@ -34,16 +34,17 @@ class Retries:
         self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2, rest=500)
         self._due: deque[Candidate] = deque()
         self._unread = False  # the next wait to end is yet to be looked up
-        self._was_cut_off = False
+        self._was_cut_off, self._disconnects = False, 0
         self._patient_until = float("-inf")
         self._retry_went_last = False
 
     def scan(self, tx: Transaction, sql: Sql, window: Params) -> bool:
         """Read the due entries, and deal with expired ones. Returns whether it changed any."""
         found, changed = self._find(tx, sql, window), False
-        if self._was_cut_off:
+        disconnects = self._ledger.transactor.disconnects
+        if self._was_cut_off or disconnects != self._disconnects:
             # Holders may have shared the outage, so they get the whole grace from its end.
-            self._was_cut_off = False
+            self._was_cut_off, self._disconnects = False, disconnects
             self._patient_until = time.monotonic() + self._ledger.grace
         if expired := [each.key for each in found if each.position < 0]:
             patient = time.monotonic() < self._patient_until

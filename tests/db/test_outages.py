@@ -67,7 +67,8 @@ def test_a_restart_in_mid_delivery_delays_the_mark_and_nothing_else(db, logs):
 
 
 @servers
-def test_a_holder_gets_the_whole_grace_after_an_outage_however_late_its_rival_is_back(db, relay):
+@pytest.mark.parametrize("noticed", [True, False])
+def test_a_holder_gets_the_whole_grace_once_its_rival_is_back_from_an_outage(db, relay, noticed):
     db.add()
     outbox = Outbox("mailings", lease=3)
     held = next_for_delivery(db.engine, outbox)
@@ -76,8 +77,9 @@ def test_a_holder_gets_the_whole_grace_after_an_outage_however_late_its_rival_is
     assert not next_for_delivery(relay.url, outbox)  # it flags the entry
     relay.refusing = True
     relay.drop()
-    with pytest.raises(DBAPIError):
-        next_for_delivery(relay.url, outbox)
+    if noticed:
+        with pytest.raises(DBAPIError):
+            next_for_delivery(relay.url, outbox)
     time.sleep(1.2)
     relay.restore()
     assert not next_for_delivery(relay.url, outbox)
