@@ -1,5 +1,6 @@
 """Times as they are stored, and the instants that they mean. No SQL here."""
 
+import functools
 import math
 import re
 from datetime import UTC, date, datetime, timedelta, tzinfo
@@ -109,7 +110,12 @@ def pattern(like: str) -> str:
 
 def minute(wall_seconds: float, separator: str) -> str:
     """The start that all ISO spellings of a time within this minute share."""
-    return (_EPOCH + timedelta(seconds=wall_seconds)).isoformat(separator, "minutes")
+    return _spell_minute(wall_seconds // 60, separator)
+
+
+@functools.lru_cache(maxsize=16)
+def _spell_minute(minutes: float, separator: str) -> str:
+    return (_EPOCH + timedelta(minutes=minutes)).isoformat(separator, "minutes")
 
 
 def is_milliseconds(value: object) -> bool:

@@ -26,6 +26,7 @@ class TimeColumn(abc.ABC):
         spelling: SQL that is equal for values which sort in the order of their instants, and
             NULL for those that never do. None if the column's type sees to that.
         naive: Whether it can hold a time without a zone.
+        always_readable: Whether every value that it can hold is a time.
         zero: The test for a value that stands for no time at all, if there is one.
         blank: A condition on `v` for values that are neither that, nor NULL, nor a time.
     """
@@ -34,6 +35,7 @@ class TimeColumn(abc.ABC):
     seconds: str
     spelling: str | None = None
     naive = False
+    always_readable = False
     zero: str | None = None
     blank: str | None = None
 

@@ -102,7 +102,8 @@ class Transaction:
     def _prepare(self, sql: str, params: Params) -> tuple[str, DriverObject]:
         self.active_at = time.monotonic()
         statement, names, positional = _compile(sql, self.connection.dialect)
-        params = params | {"clock": self._clock()}
+        if "clock" in names:
+            params = params | {"clock": self._clock()}
         if positional:
             return statement, tuple(map(params.__getitem__, names))
         return statement, {name: params[name] for name in names}

@@ -22,12 +22,15 @@ _LEAST_SPAN = 100
 _MOST_REMEMBERED = 32
 
 
-class Shape(enum.Enum):
+class Shape(enum.IntEnum):
     UNCUT = enum.auto()  # yet to be looked at
     SPAN = enum.auto()
     TIMED = enum.auto()  # rows of one level, in the order of their times
     UNTIMED = enum.auto()  # rows of one level that have no time, in the order of their keys
     SORTED = enum.auto()  # every row, where no index has them in order
+
+
+_SORTING = (Shape.SPAN, Shape.SORTED)
 
 
 class Lane(NamedTuple):
@@ -44,7 +47,11 @@ class Lane(NamedTuple):
 
     @property
     def sorts(self) -> bool:
-        return self.shape in (Shape.SPAN, Shape.SORTED)
+        return self.shape in _SORTING
+
+    def overflows(self, rows: int) -> bool:
+        """Whether it may have more rows than this, and no position to go on from."""
+        return self.sorts and self.most > rows
 
     @property
     def params(self) -> Params:
@@ -131,11 +138,12 @@ def condition_of(sql: Sql, lane: Lane) -> str:
     return " AND ".join(parts) or "1 = 1"
 
 
-def scan_of(sql: Sql, lane: Lane, name: str) -> Scan:
-    """The search for a lane's free rows, by the name that `Position` gives it."""
+def scan_of(sql: Sql, lane: Lane, name: str, *, only_free: bool = True) -> Scan:
+    """The search for a lane's due rows, by the name that `Position` gives it."""
     condition, order = _sorted(sql, lane) if lane.sorts else _in_order(sql, lane, name)
+    free = sql.free if only_free else "1 = 1"
     return Scan(
-        f"{sql.where} AND {condition_of(sql, lane)} AND {condition} AND {sql.free}",
+        f"{sql.where} AND {condition_of(sql, lane)} AND {condition} AND {free}",
         order,
         sorts=lane.sorts,
         nulls=_nulls(sql, lane),

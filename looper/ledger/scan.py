@@ -23,6 +23,7 @@ from looper.ledger.throttle import Streak, Throttle
 _SORTED_AHEAD = 20_000
 _CHEAP = 0.002
 _SEQUENCE = 200
+_LARGE_PAGE, _WARY_SECONDS = 1000, 60
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Scanner:
         self.exhausted = self._sorting = False
         self._lookahead: deque[Candidate] = deque()
         self._read_all = False  # the lookahead holds all that the scan has to give
+        self._wary_until = 0.0
         self._last_read: Lane | None = None
         self._pass = _Pass(0)
         self.rewind()
@@ -80,6 +82,10 @@ class Scanner:
     def spellings_vary(self) -> bool:
         schedule = self._ledger.target.schedule
         return schedule is not None and schedule.spelling is not None
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._lookahead)
 
     @property
     def has_lanes(self) -> bool:
@@ -102,7 +108,7 @@ class Scanner:
         self._pass = _Pass(time.monotonic())
         if from_top or self._sorting != was_sorting:
             self.rewind()
-        elif from_first_lane and self.has_lanes:
+        elif from_first_lane:
             self._restart()
         elif not (self._lanes.first.sorts or self._streak.lookahead):
             self._lookahead.clear()
@@ -111,6 +117,8 @@ class Scanner:
 
     def end(self, tx: Transaction, params: Params) -> None:
         """Finish the pass, and note what it cost."""
+        if not (self._restarted or self._pass.slow):
+            return
         spent, now = self._pass, time.monotonic()
         elapsed = now - spent.began
         if self._rewound:
@@ -124,16 +132,19 @@ class Scanner:
 
     def claim_page(self, tx: Transaction, sql: Sql, params: Params, room: Room) -> Page:
         """Give entries to the next candidates, as far as there is room."""
-        lane = self._lane(tx, sql, room.rows)
         worthwhile = sql.ops.lookahead_pays and room.rows < self._streak.lookahead
-        # A sorted lane has no position to go on from, so one that won't fit is read ahead.
-        if (lane.sorts and lane.most > room.rows) or self._lookahead or worthwhile:
+        if self._lookahead or worthwhile or self._lane(tx, sql, room.rows).overflows(room.rows):
             candidates = fitting(self.head(tx, sql, params, room.rows), room)
             page = sql.ops.claim_candidates(tx, candidates, params)
             self.passed(page)
             return page
         began = time.monotonic()
-        page = sql.ops.claim_page(tx, self._scan(sql), params | self._lane_params(), room)
+        # Beyond the position few rows have an entry, and the claim's own write finds any that do.
+        trusting = room.rows >= _LARGE_PAGE and began > self._wary_until
+        scan = self._scan(sql, trusting=trusting)
+        page = sql.ops.claim_page(tx, scan, params | self._lane_params(), room)
+        if page.won < len(page.keys):
+            self._wary_until = began + _WARY_SECONDS
         self._note_cost(began, found=bool(page.keys))
         self._read_all = len(page.keys) < room.rows and not page.trimmed
         self._advance(page)
@@ -198,9 +209,10 @@ class Scanner:
             self._positions[lane] = Position(timed=lane.shape is Shape.TIMED)
         return self._positions[lane]
 
-    def _scan(self, sql: Sql) -> Scan:
+    def _scan(self, sql: Sql, *, trusting: bool = False) -> Scan:
         lane = self._lanes.first
-        return scan_of(sql, lane, self._position(lane).scan)
+        name = self._position(lane).scan
+        return scan_of(sql, lane, name, only_free=name == "top" or not trusting)
 
     def _lane_params(self, limit: int = 0) -> Params:
         lane = self._lanes.first

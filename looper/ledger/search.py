@@ -56,9 +56,10 @@ class Search:
         """Returns whether it looked everywhere, which it does if `exact` or if that is cheap."""
         ledger, scanner = self.ledger, self.scanner
         floor, now = self._streak.floor, math.inf if exact else time.monotonic()
-        from_top = scanner.top.next_run(floor) <= now
+        # Later, if that would throw away what was read ahead.
+        from_top = scanner.top.next_run(2 * floor if scanner.has_read_ahead else floor) <= now
         # Half the floor, so that a row of a higher level starts within all of it.
-        from_first_lane = scanner.first_lane.next_run(floor / 2) <= now
+        from_first_lane = scanner.has_lanes and scanner.first_lane.next_run(floor / 2) <= now
         with_retries = self.retries.throttle.next_run(floor) <= now
         with_spelling = not scanner.spellings_vary or scanner.spelling.next_run(floor) <= now
         with_clock = exact or not self._streak.begun

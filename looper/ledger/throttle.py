@@ -14,17 +14,18 @@ class Throttle:
         self._cheap, self._longest, self._rest = cheap, longest, rest
         # The least of a few, so that one hiccup doesn't count.
         self._costs: deque[float] = deque([0.0], maxlen=samples)
+        self._excess = 0.0  # by how much that is not cheap
         self._began = self._ended = -math.inf
         self._wanted_at = math.inf
         self._written_at = math.inf  # known only where a watcher sees every write
 
     @property
     def costly(self) -> bool:
-        return min(self._costs.copy()) > self._cheap
+        return self._excess > 0
 
     def next_run(self, floor: float = 0) -> float:
         """When the chore may run again, if its runs are to be `floor` seconds apart at least."""
-        excess = max(0.0, min(self._costs.copy()) - self._cheap)
+        excess = self._excess
         gap = min(max(self._rest * excess, floor), self._longest)
         if self._written_at < self._began:
             gap = 1000 * excess  # with no write since, it would find nothing new
@@ -51,6 +52,7 @@ class Throttle:
         if min(cost, self._costs[-1]) > 25 * self._cheap:
             self._costs.clear()  # twice this slow is no hiccup
         self._costs.append(cost)
+        self._excess = max(0.0, min(self._costs) - self._cheap)
         if self._wanted_at <= began:
             self._wanted_at = math.inf
 

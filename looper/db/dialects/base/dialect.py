@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import tzinfo
 from typing import ClassVar
@@ -188,7 +189,10 @@ class Dialect(abc.ABC):
 
     def join(self, parts: Sequence[str]) -> str:
         """The values, as text with commas between them."""
-        return f"concat_ws(',', {', '.join(parts)})"
+        merged: list[str] = []  # numbers are written as text here, and not for each row
+        for is_number, run in itertools.groupby(parts, str.isdigit):
+            merged += [f"'{','.join(run)}'"] if is_number else run
+        return f"concat_ws(',', {', '.join(merged)})"
 
     def overwritten(self, then: str, now: str) -> str:
         """As `checksums.overwritten`, or as near to it as the database can tell."""

@@ -38,9 +38,11 @@ class Terms:
     wanted: str  # it is pending, and matches `where`
     markable: str  # it is pending, or in the application's own running state
     due: str  # NULL if its time can't be read
+    due_if_found: str  # the same, for a row that a scan has found
     position: str
     size: str
     seen: str
+    seen_is_position: bool  # but for NULL, which is -1
     stamp: str  # the second part of the digest
     digest: str
     layout: int

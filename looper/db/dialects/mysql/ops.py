@@ -28,7 +28,9 @@ class MySQLKeys(Keys):
     def bind(self, keys: Collection[Key]) -> Params:
         nothing = (None,) * len(self.columns) if self.composite else None
         listed = tuple(keys) or (nothing,)  # both drivers write a tuple as (a, b, ...)
-        parts = zip(*listed, strict=True) if self._converted else ()
+        if not self._converted:
+            return {self.name: listed}
+        parts = zip(*listed, strict=True)
         return {self.name: listed} | {f"{self.name}_{n}": part for n, part in enumerate(parts)}
 
     @functools.cached_property

@@ -84,7 +84,9 @@ class PostgreSQLOps(LedgerOps):
         """Gives each candidate, how many were won, and its values. Too many bytes claim nothing."""
         terms, keys = self.terms, ", ".join(self.keys.names)
         values = [f"{column} AS value_{n}" for n, column in enumerate(terms.value_columns)]
-        entry = [f"{terms.seen} AS seen", f"{terms.digest} AS digest", f"{terms.due} AS due"]
+        entry = [f"{terms.digest} AS digest", f"{terms.due_if_found} AS due"]
+        entry += [] if terms.seen_is_position else [f"{terms.seen} AS seen"]
+        seen = "coalesce(looper_at, -1)" if terms.seen_is_position else "seen"
         found = self.scan_query(scan, *entry, *values)
         fits = "(SELECT fits FROM total)"
         results = ["(SELECT count(*) FROM won)", *(f"value_{n}" for n in range(len(values)))]
@@ -93,7 +95,7 @@ class PostgreSQLOps(LedgerOps):
             f"total AS (SELECT sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} "
             "AS fits FROM found), "
             # The scan's subquery read an older snapshot, so only this write can say who won.
-            f"won AS (INSERT {self.new_entry(keys, 'seen', 'digest')} "
+            f"won AS (INSERT {self.new_entry(keys, seen, 'digest')} "
             f"FROM found WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
             f"SELECT {keys}, looper_at, looper_size, "
             f"{', '.join(f'CASE WHEN {fits} THEN {each} END' for each in results)} FROM found"

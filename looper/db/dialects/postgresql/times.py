@@ -8,6 +8,8 @@ from looper.db.types import UserColumn
 
 
 class PostgreSQLTimes(TypedTimes):
+    always_readable = True
+
     def __init__(self, sql: str, column: UserColumn, zone: tzinfo | None) -> None:
         self.naive = not getattr(column.type, "timezone", False)
         super().__init__(sql, column, zone if self.naive else UTC)
