@@ -190,7 +190,8 @@ class Dialect(abc.ABC):
     def join(self, parts: Sequence[str]) -> str:
         """The values, as text with commas between them."""
         merged: list[str] = []  # numbers are written as text here, and not for each row
-        for is_number, run in itertools.groupby(parts, str.isdigit):
+        for is_number, group in itertools.groupby(parts, str.isdigit):
+            run = list(group)
             merged += [f"'{','.join(run)}'"] if is_number else run
         return f"concat_ws(',', {', '.join(merged)})"
 
