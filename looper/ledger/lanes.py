@@ -138,12 +138,11 @@ def condition_of(sql: Sql, lane: Lane) -> str:
     return " AND ".join(parts) or "1 = 1"
 
 
-def scan_of(sql: Sql, lane: Lane, name: str, *, only_free: bool = True) -> Scan:
-    """The search for a lane's due rows, by the name that `Position` gives it."""
+def scan_of(sql: Sql, lane: Lane, name: str) -> Scan:
+    """The search for a lane's free rows, by the name that `Position` gives it."""
     condition, order = _sorted(sql, lane) if lane.sorts else _in_order(sql, lane, name)
-    free = sql.free if only_free else "1 = 1"
     return Scan(
-        f"{sql.where} AND {condition_of(sql, lane)} AND {condition} AND {free}",
+        f"{sql.where} AND {condition_of(sql, lane)} AND {condition} AND {sql.free}",
         order,
         sorts=lane.sorts,
         nulls=_nulls(sql, lane),

@@ -23,7 +23,6 @@ from looper.ledger.throttle import Streak, Throttle
 _SORTED_AHEAD = 20_000
 _CHEAP = 0.002
 _SEQUENCE = 200
-_LARGE_PAGE, _WARY_SECONDS = 1000, 60
 
 
 @dataclass
@@ -63,7 +62,6 @@ class Scanner:
         self.exhausted = self._sorting = False
         self._lookahead: deque[Candidate] = deque()
         self._read_all = False  # the lookahead holds all that the scan has to give
-        self._wary_until = 0.0
         self._last_read: Lane | None = None
         self._pass = _Pass(0)
         self.rewind()
@@ -139,12 +137,7 @@ class Scanner:
             self.passed(page)
             return page
         began = time.monotonic()
-        # Beyond the position few rows have an entry, and the claim's own write finds any that do.
-        trusting = room.rows >= _LARGE_PAGE and began > self._wary_until
-        scan = self._scan(sql, trusting=trusting)
-        page = sql.ops.claim_page(tx, scan, params | self._lane_params(), room)
-        if page.won < len(page.keys):
-            self._wary_until = began + _WARY_SECONDS
+        page = sql.ops.claim_page(tx, self._scan(sql), params | self._lane_params(), room)
         self._note_cost(began, found=bool(page.keys))
         self._read_all = len(page.keys) < room.rows and not page.trimmed
         self._advance(page)
@@ -209,10 +202,9 @@ class Scanner:
             self._positions[lane] = Position(timed=lane.shape is Shape.TIMED)
         return self._positions[lane]
 
-    def _scan(self, sql: Sql, *, trusting: bool = False) -> Scan:
+    def _scan(self, sql: Sql) -> Scan:
         lane = self._lanes.first
-        name = self._position(lane).scan
-        return scan_of(sql, lane, name, only_free=name == "top" or not trusting)
+        return scan_of(sql, lane, self._position(lane).scan)
 
     def _lane_params(self, limit: int = 0) -> Params:
         lane = self._lanes.first
