@@ -112,9 +112,9 @@ class Attempt:
         With `wait`, the outcome is written now if it can be, and this raises `ClaimLost`, or what
         the database refused the outcome or the session's work for.
         """
-        holder, lease, key = self.holder, self.lease, self.key
         if raised is None and not wait and self.ends_plainly():
-            return holder.recorder.delivered(lease, key)
+            return self.holder.recorder.delivered(self.lease, self.key)
+        holder, lease, key = self.holder, self.lease, self.key
         if holder.pid != os.getpid():
             return None  # a forked child is unwinding its copy of the parent's stack
         outcome, error = self._decide(raised)

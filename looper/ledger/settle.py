@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import TypeVar
 
 from sqlalchemy.exc import DBAPIError
@@ -36,7 +36,7 @@ def settle(
     `contended` says that an earlier try met a lock, which the quick way would wait for again.
     """
     settling = _Settling(ledger, grants, deadline)
-    quick = not contended and all(outcome is DELIVERED for outcome in outcomes.values())
+    quick = not contended and countOf(outcomes.values(), DELIVERED) == len(outcomes)
     settling.settle(outcomes, quick=quick)
     return settling.result
 

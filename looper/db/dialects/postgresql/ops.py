@@ -67,21 +67,24 @@ class PostgreSQLOps(LedgerOps):
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
         limits = {"limit": room.rows, "bytes": min(room.bytes, 1e18)}
-        found = self.keys.fold(tx.rows(self._fused_claim(scan), params | limits))
-        won = _WON(found[0]) if found else None
-        if won is None:
+        *found, totals = self.keys.fold(tx.rows(self._fused_claim(scan), params | limits))
+        if (won := _WON(totals)) is None:
             candidates = [Candidate(*_CANDIDATE(row)) for row in found]
             return self.claim_fitting(tx, candidates, params, room)
         return Page(
             keys=list(map(_KEY, found)),
             tail=[Candidate(*_CANDIDATE(row)) for row in found[-2:]],
-            size=sum(map(_SIZE, found)),
+            size=_SIZE(totals),
             won=won,
             rows=list(map(_VALUES, found)) if self.terms.value_columns else None,
         )
 
     def _fused_claim(self, scan: Scan) -> str:
-        """Gives each candidate, how many were won, and its values. Too many bytes claim nothing."""
+        """Gives each candidate with its values, and then a row of totals.
+
+        Too many bytes claim nothing. If they fit, sizes and all but the latest position are left
+        out, as each value costs time on both sides.
+        """
         terms, keys = self.terms, ", ".join(self.keys.names)
         values = [f"{column} AS value_{n}" for n, column in enumerate(terms.value_columns)]
         entry = [f"{terms.digest} AS digest", f"{terms.due_if_found} AS due"]
@@ -89,16 +92,27 @@ class PostgreSQLOps(LedgerOps):
         seen = "coalesce(looper_at, -1)" if terms.seen_is_position else "seen"
         found = self.scan_query(scan, *entry, *values)
         fits = "(SELECT fits FROM total)"
-        results = ["(SELECT count(*) FROM won)", *(f"value_{n}" for n in range(len(values)))]
+        results = [
+            f"CASE WHEN NOT {fits} OR looper_at = (SELECT latest FROM total) THEN looper_at END",
+            f"CASE WHEN NOT {fits} THEN looper_size END",
+            "NULL",
+            *(f"CASE WHEN {fits} THEN value_{n} END" for n in range(len(values))),
+        ]
+        totals = [
+            *["NULL"] * (len(self.keys.names) + 1),
+            "size",
+            "CASE WHEN fits THEN (SELECT count(*) FROM won) END",
+            *["NULL"] * len(values),
+        ]
         return (
             f"WITH found AS MATERIALIZED ({found} {self.lock_rows}), "
-            f"total AS (SELECT sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} "
-            "AS fits FROM found), "
+            "total AS (SELECT max(looper_at) AS latest, CAST(sum(looper_size) AS bigint) AS size, "
+            f"sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} AS fits FROM found), "
             # The scan's subquery read an older snapshot, so only this write can say who won.
             f"won AS (INSERT {self.new_entry(keys, seen, 'digest')} "
             f"FROM found WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
-            f"SELECT {keys}, looper_at, looper_size, "
-            f"{', '.join(f'CASE WHEN {fits} THEN {each} END' for each in results)} FROM found"
+            f"SELECT {keys}, {', '.join(results)} FROM found "
+            f"UNION ALL SELECT {', '.join(totals)} FROM total"
         )
 
     def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
