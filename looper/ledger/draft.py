@@ -58,6 +58,7 @@ class Draft:
     size: float = 0
     alone: bool = False
     outrun: bool = False  # it has locked rows that a rival got to first
+    unentered: set[Key] = field(default_factory=set)  # rows that it locked, and left with no entry
     recovering: bool = False  # it has written to the entries of a holder that may be dead
     cut_short: bool = False  # it ended before it had looked everywhere
     complete: bool = False  # only the commit is left

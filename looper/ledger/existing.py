@@ -47,8 +47,8 @@ def claim_existing(
     if new or afresh or again:
         # A sweep or a retry takes no row lock, so only the entries can say who won.
         entries = sql.entries(tx, locked, window)
-    rivals = (e.token not in (None, draft.token) for e in entries.values())
-    draft.outrun |= len(entries) < len(locked) or any(rivals)
+    draft.outrun |= any(entry.token not in (None, draft.token) for entry in entries.values())
+    draft.unentered.update(key for key in locked if key not in entries)
     return _won(ledger, draft, keys, entries)
 
 

@@ -98,6 +98,8 @@ class Search:
             self.retries.passed(turns)
             draft.size += sum(turn.candidate.size for turn in turns if turn.is_retry)
             self._add(tx, draft, page, [turn.candidate.key for turn in turns])
+            # A retry that has lost its entry has been delivered by a rival.
+            draft.outrun |= any(t.is_retry and t.candidate.key in draft.unentered for t in turns)
         else:
             page = scanner.claim_page(tx, draft.sql, params, room)
             self._add(tx, draft, page, page.keys)
