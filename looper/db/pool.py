@@ -52,10 +52,10 @@ class OwnPool(Transactor):
             try:
                 return self._run_in_scope(work, deadline)
             except _WasDropped:
-                self.disconnects += 1
+                self.cut_offs += 1
                 continue
             except DBAPIError as error:
-                self.disconnects += is_disconnect(error)
+                self.cut_offs += is_disconnect(error)
                 kind = self.dialect.error_kind(error)
                 if kind is not ErrorKind.BUSY:
                     self._after_trouble(kind)

@@ -21,12 +21,13 @@ class Transactor(abc.ABC):
     Attributes:
         borrowed: The connection is someone else's, so no other thread may use it, and time is
             taken from `clock` and not from the database.
+        cut_offs: How often it has lost a connection, or found the database not working.
         nested: All happens inside a transaction that someone else will commit or roll back.
     """
 
     engine: Engine
     borrowed = False
-    disconnects = 0  # how often it has lost a connection, or failed to make one
+    cut_offs = 0
     nested = False
 
     @property

@@ -19,7 +19,7 @@ from looper.delivery.attempt import Attempt
 from looper.delivery.claim import Claim, Claims
 from looper.delivery.holder import Holder
 from looper.errors import LooperError
-from looper.ledger.claim import Demand
+from looper.ledger.draft import Demand
 from looper.table.columns import declared_table
 from looper.table.conditions import where_sql
 from looper.table.spec import Spec

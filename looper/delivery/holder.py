@@ -19,12 +19,12 @@ from looper.db.transactor import Transactor
 from looper.db.types import Key, UserRow
 from looper.delivery.leases import Lease, Leases, Reading
 from looper.delivery.recorder import Events, Recorder
-from looper.ledger.claim import Demand, claim_batch
-from looper.ledger.draft import ClaimedBatch
+from looper.ledger.claim import claim_batch
+from looper.ledger.draft import ClaimedBatch, Demand
 from looper.ledger.ledger import Ledger
+from looper.ledger.line import LineSearch
 from looper.ledger.outcome import RELEASED, Kind
 from looper.ledger.renew import reread
-from looper.ledger.search import Search
 from looper.table.rows import UnreadableRow
 from looper.table.spec import Spec
 
@@ -69,7 +69,7 @@ class Holder:
         self.events, self._lends = events, lends
         self.leases = Leases()
         self.ledger = Ledger(transactor, spec, held=self.leases.held, deadline=deadline)
-        self.search = Search(self.ledger)
+        self.search = LineSearch(self.ledger)
         self.outage = outage or Outage(self.ledger.label)
         self.recorder = Recorder(self.search, self.leases, self.outage, events)
         self.source = source_of(transactor.engine)

@@ -1,7 +1,6 @@
 """Write outcomes until they land."""
 
 import contextlib
-import itertools
 import queue
 import threading
 import time
@@ -16,6 +15,7 @@ from looper.db.transaction import Deadline
 from looper.db.types import Key, UserRow
 from looper.delivery.failures import FailureLog
 from looper.delivery.leases import Lease, Leases
+from looper.delivery.sets import Work, sets_of
 from looper.errors import LooperError
 from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome
 from looper.ledger.search import Search
@@ -26,8 +26,6 @@ _TRICKLE, _GATHER_SECONDS = 100, 0.01
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _LARGEST_SET, _SMALL_SETS_SECONDS = 10_000, 60
 _IN_BACKGROUND = Deadline(lock_wait=0.05)
-
-Work = dict[Lease, dict[Key, Outcome]]
 
 
 class Events(Protocol):
@@ -180,7 +178,7 @@ class Recorder:
 
     def _write_all(self, work: Work, later: _Backlog, *, contended: bool) -> None:
         size = self._set_size if time.monotonic() < self._set_size_until else _LARGEST_SET
-        for part in _sets(work, size):
+        for part in sets_of(work, size):
             surroundings = next(iter(part)).scope
             result = surroundings.run(self._write, part, _IN_BACKGROUND, None, contended)
             self._follow_up(part, result, later)
@@ -282,37 +280,3 @@ def _collect(lease: Lease) -> dict[Key, Outcome]:
     keys = lease.delivered[:]
     del lease.delivered[: len(keys)]
     return dict.fromkeys(keys, DELIVERED)
-
-
-def _sets(work: Work, size: int) -> Iterator[Work]:
-    """Split work into sets of at most `size` rows, each of one scope.
-
-    A key that was lost and claimed again is in two leases. Those never share a set, or the old
-    lease's outcome could pass under the new one's token.
-    """
-    part: Work = {}
-    held: set[Key] = set()  # by the leases in `part`
-    count = 0
-    for lease, outcomes in work.items():
-        if not lease.keys.issuperset(outcomes):  # it was let lapse
-            outcomes = {key: outcome for key, outcome in outcomes.items() if key in lease.keys}
-        for piece in _pieces(outcomes, size):
-            other_scope = part and next(iter(part)).scope is not lease.scope
-            if part and (
-                other_scope or count + len(piece) > size or not held.isdisjoint(lease.keys)
-            ):
-                yield part
-                part, held, count = {}, set(), 0
-            part[lease] = piece
-            if len(work) > 1 or len(piece) < len(outcomes):
-                held |= lease.keys
-            count += len(piece)
-    if part:
-        yield part
-
-
-def _pieces(outcomes: dict[Key, Outcome], size: int) -> list[dict[Key, Outcome]]:
-    if len(outcomes) <= size:
-        return [outcomes] if outcomes else []
-    items = iter(outcomes.items())
-    return [dict(itertools.islice(items, size)) for _ in range(0, len(outcomes), size)]

@@ -171,7 +171,7 @@ class ClaimSession(Session):
             self._stack.close()
         except DBAPIError as error:
             # A deferred foreign key refuses a delete only now.
-            if self._ledger.target.mark.assignments or not is_refusal(self._ledger, error):
+            if not (self._ledger.target.mark.deletes and is_refusal(self._ledger, error)):
                 raise
             result.refuse_mark(self._ledger, self._key, error)
 

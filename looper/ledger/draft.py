@@ -1,13 +1,36 @@
-"""A claim while it is being made, and once it has been committed."""
+"""A claim as it is asked for, while it is being made, and once it has been committed."""
 
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from looper.db import scope
 from looper.db.dialects.base.ops import Room
+from looper.db.errors import Outdated
+from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.db.types import Key, UserRow, Value
 from looper.ledger.sql import Sql
+from looper.table.rows import UnreadableRow
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a caller wants of one claim.
+
+    Attributes:
+        thorough: An empty claim must mean that no row is free anywhere.
+        suspect: Claim the first of the suspects, by itself, in place of searching.
+        on_chosen: Called once the rows are chosen, before they are loaded and committed.
+    """
+
+    rows: int
+    bytes: float = math.inf
+    thorough: bool = False
+    suspect: bool = False
+    deadline: Deadline = ORDINARY
+    on_chosen: Callable[[], object] = bool
 
 
 class Witness(NamedTuple):
@@ -57,9 +80,7 @@ class Draft:
     witness: Witness | None = None
     size: float = 0
     alone: bool = False
-    outrun: bool = False  # it has locked rows that a rival got to first
-    unentered: set[Key] = field(default_factory=set)  # rows that it locked, and left with no entry
-    recovering: bool = False  # it has written to the entries of a holder that may be dead
+    locked_others: bool = False  # it has locked rows that it did not win
     cut_short: bool = False  # it ended before it had looked everywhere
     complete: bool = False  # only the commit is left
 
@@ -70,7 +91,17 @@ class Draft:
 
     @property
     def holds_locks(self) -> bool:
-        return bool(self.keys or self.outrun or self.recovering)
+        return bool(self.keys or self.locked_others)
+
+    def load(self, tx: Transaction) -> None:
+        """Read the rows that did not come with their keys."""
+        if unread := self.keys[len(self.rows) :]:
+            target = self.sql.target
+            rows = target.rows.load(tx, unread)
+            hidden = scope.current().filters_queries and UnreadableRow in map(type, rows)
+            if hidden and target.definition_now(tx) != target.definition:
+                raise Outdated("the Session's criteria have changed")
+            self.rows += rows
 
     def freeze(self) -> ClaimedBatch:
         return ClaimedBatch(

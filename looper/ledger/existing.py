@@ -1,32 +1,41 @@
 """The long way to claim, for rows that may have an entry already: retries, edits and rivals."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 from looper.db.transaction import Transaction
 from looper.db.types import Key
 from looper.errors import GiveUp
 from looper.ledger.draft import Draft
+from looper.ledger.entries import Entry, note_edits, read_entries, update_entries
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import DIED, SUSPECT
-from looper.ledger.sql import Entry
 from looper.table.identity import BARE
 from looper.table.rows import UnreadableRow
 
 Suspects = dict[Key, bool]  # and whether the next attempt would be its last
 
 
+class Taken(NamedTuple):
+    """How some rows stood after a try to claim them. Those that were locked are left out."""
+
+    won: list[Key]
+    outrun: bool = False  # a rival holds some
+    unentered: Set[Key] = frozenset()  # those that have no entry
+
+
 def claim_existing(
     ledger: Ledger, tx: Transaction, draft: Draft, keys: Sequence[Key], suspects: Suspects | None
-) -> list[Key]:
-    """Claim these rows if they are free, and return those won.
+) -> Taken:
+    """Claim these rows if they are free.
 
     A suspect is only noted in `suspects`. With None there, it is claimed too.
     """
     sql, window, lease = draft.sql, ledger.window(tx), ledger.lease(draft.token)
     locked = sql.ops.lock(tx, keys)
     if not locked:
-        return []
-    entries = sql.entries(tx, locked, window)
+        return Taken([])
+    entries = read_entries(sql, tx, locked, window)
     free = [entry for entry in entries.values() if entry.token is None and entry.claimable]
     # A row that bumps its own version and then kills its process must be parked in the end.
     versioned = sql.target.table.version is not None
@@ -41,15 +50,14 @@ def claim_existing(
         sql.ops.insert_entries(tx, new, lease | window | {"unreadable": 1})
     take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
     restart = f"{take}, attempts = 1, deaths = 0, error = NULL, replaced = {sql.identity.layout}"
-    sql.update(tx, afresh, restart, "token IS NULL", lease)
-    sql.update(tx, again, f"{take}, attempts = attempts + 1", "token IS NULL", lease)
-    sql.note_edits(tx, afresh + again)
+    update_entries(sql, tx, afresh, restart, "token IS NULL", lease)
+    update_entries(sql, tx, again, f"{take}, attempts = attempts + 1", "token IS NULL", lease)
+    note_edits(sql, tx, afresh + again)
     if new or afresh or again:
         # A sweep or a retry takes no row lock, so only the entries can say who won.
-        entries = sql.entries(tx, locked, window)
-    draft.outrun |= any(entry.token not in (None, draft.token) for entry in entries.values())
-    draft.unentered.update(key for key in locked if key not in entries)
-    return _won(ledger, draft, keys, entries)
+        entries = read_entries(sql, tx, locked, window)
+    outrun = any(entry.token not in (None, draft.token) for entry in entries.values())
+    return Taken(_won(ledger, draft, keys, entries), outrun, set(locked) - entries.keys())
 
 
 def _may_retake(

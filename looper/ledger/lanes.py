@@ -12,7 +12,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from looper.db.dialects.base.ops import Scan
+from looper.db.dialects.base.ops import Candidate, Scan
 from looper.db.transaction import Transaction
 from looper.db.types import Params, Value
 from looper.ledger.sql import Sql
@@ -149,17 +149,23 @@ def scan_of(sql: Sql, lane: Lane, name: str) -> Scan:
     )
 
 
-def scan_of_held(sql: Sql, lane: Lane) -> Scan:
-    """The search for a level's rows that have an entry or are outside `where`, last first."""
+def last_passed_over(tx: Transaction, sql: Sql, lane: Lane, params: Params) -> list[Candidate]:
+    """The last of a level's due rows that has an entry or is outside `where`, if there is one."""
     schedule = sql.target.schedule if lane.shape is Shape.TIMED else None
     order = [schedule.sql, *sql.key_columns] if schedule else sql.key_columns
     due = sql.reached if schedule else "1 = 1"
     passed_over = f"{sql.of_entry('1')} = 1 OR NOT coalesce({sql.where}, 1 = 0)"
-    return Scan(
+    scan = Scan(
         f"{condition_of(sql, lane)} AND {due} AND ({passed_over})",
         ", ".join(f"{column} DESC" for column in order),
         nulls=_nulls(sql, lane, backwards=True),
     )
+    rows = tx.rows(
+        f"SELECT {sql.ops.select_keys}, {sql.position}, 0 FROM {sql.table} "
+        f"WHERE {sql.pending} AND {scan.condition} ORDER BY {sql.ops.order_by(scan)} LIMIT 1",
+        params | lane.params,
+    )
+    return [Candidate(*row) for row in sql.keys.fold(rows)]
 
 
 def _in_order(sql: Sql, lane: Lane, name: str) -> tuple[str, str]:

@@ -21,7 +21,8 @@ from looper.db.transactor import Transactor
 from looper.db.types import Key, Params, UserRow, Value
 from looper.errors import ConfigError
 from looper.ledger import names
-from looper.ledger.sql import Entry, Sql
+from looper.ledger.entries import Entry, read_entries
+from looper.ledger.sql import Sql
 from looper.ledger.target import Target
 from looper.table.spec import Spec
 
@@ -197,7 +198,7 @@ class Ledger:
         return (sql or self.sql).target.mark.params(self.clock.now(tx), self.example)
 
     def entries(self, tx: Transaction, keys: Collection[Key]) -> dict[Key, Entry]:
-        return self.sql.entries(tx, keys, self.window(tx))
+        return read_entries(self.sql, tx, keys, self.window(tx))
 
     def public_key(self, key: Key) -> Value:
         return self.target.rows.public_key(key)

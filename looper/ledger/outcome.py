@@ -1,7 +1,10 @@
 """How an attempt ended, as the ledger is told of it."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+from looper.db.types import Key
 
 
 class Kind(enum.StrEnum):
@@ -23,6 +26,8 @@ class Outcome:
     error: str | None = None
     leaves_flag: bool = False  # the row is parked without `Flag(failed=)` being written
 
+
+Outcomes = Mapping[Key, Outcome]
 
 DELIVERED = Outcome(Kind.DELIVERED)
 RELEASED = Outcome(Kind.RELEASED)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from looper import log
 from looper.db.transaction import Transaction
 from looper.db.types import Key
+from looper.ledger.entries import update_entries
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import RELEASED
 from looper.ledger.schema import IN_GRACE, STRANDED
@@ -30,7 +31,9 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
     still = f"token IS NOT NULL AND held_until <= {sql.clock}"
     flag = f"flagged = {IN_GRACE}, held_until = {sql.clock} + :grace"
     unflagged = [entry.key for entry in expired if not entry.flagged]
-    flagged = sql.update(tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace})
+    flagged = update_entries(
+        sql, tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace}
+    )
 
     by_deaths: dict[int, list[Key]] = defaultdict(list)
     for entry in expired:
@@ -44,7 +47,9 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
         # Only a row that keeps killing its process is made to wait.
         delay = ledger.spec.backoff.delay(deaths - SUSPECT) if deaths > SUSPECT else 0
         params = {"delay": delay, "error": DIED}
-        if count := sql.update(tx, dead, evict, f"flagged = {IN_GRACE} AND {still}", params):
+        if count := update_entries(
+            sql, tx, dead, evict, f"flagged = {IN_GRACE} AND {still}", params
+        ):
             key = ledger.public_key(dead[0])
             log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
     _strand(ledger, tx, [e.key for e in expired if e.flagged and e.state in STOPPED])

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from looper.db.transaction import Transaction
 from looper.db.types import Key, UserRow
+from looper.ledger.entries import Entry, note_edits, read_entries, update_entries
 from looper.ledger.ledger import Held, Ledger
-from looper.ledger.sql import Entry, State
+from looper.ledger.sql import State
 
 
 def renew(ledger: Ledger, held: Held, tx: Transaction) -> list[Key]:
@@ -20,7 +21,7 @@ def renew(ledger: Ledger, held: Held, tx: Transaction) -> list[Key]:
     )
     free = sql.keys.read(tx.rows(query, tokens | sql.keys.bind(keys)))
     values = f"flagged = 0, held_until = {sql.clock} + :expiry"
-    sql.update(tx, free, values, sql.ops.terms.held, tokens | {"expiry": ledger.expiry})
+    update_entries(sql, tx, free, values, sql.ops.terms.held, tokens | {"expiry": ledger.expiry})
     return free
 
 
@@ -30,7 +31,7 @@ def reread(ledger: Ledger, token: int, keys: Sequence[Key], tx: Transaction) -> 
     window = ledger.window(tx, ledger.clock.now(tx, within=0))
 
     def runnable(keys: Sequence[Key]) -> dict[Key, Entry]:
-        entries = sql.entries(tx, keys, window).values()
+        entries = read_entries(sql, tx, keys, window).values()
         return {
             entry.key: entry
             for entry in entries
@@ -41,7 +42,7 @@ def reread(ledger: Ledger, token: int, keys: Sequence[Key], tx: Transaction) -> 
     if edited := [key for key, entry in entries.items() if _is_edited(entry)]:
         # Or the version that is about to run would pass for a new row.
         locked = runnable(sql.ops.lock(tx, edited))
-        sql.note_edits(tx, locked)
+        note_edits(sql, tx, locked)
         for key in set(edited) - locked.keys():
             del entries[key]
     # After a freeze or an outage, a row could be taken over as it starts.

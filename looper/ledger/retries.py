@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from looper.db.dialects.base.ops import Candidate
+from looper.db.dialects.base.ops import OVERSIZE, Candidate
 from looper.db.transaction import Transaction
 from looper.db.types import Key, Params, Value
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import recover_expired
 from looper.ledger.sql import Sql
 from looper.ledger.throttle import Throttle
+from looper.table.identity import BARE
 from looper.table.order import order_terms
 
 _AHEAD = 20_000
@@ -34,17 +35,16 @@ class Retries:
         self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2, rest=500)
         self._due: deque[Candidate] = deque()
         self._unread = False  # the next wait to end is yet to be looked up
-        self._was_cut_off, self._disconnects = False, 0
+        self._cut_offs = 0
         self._patient_until = float("-inf")
         self._retry_went_last = False
 
     def scan(self, tx: Transaction, sql: Sql, window: Params) -> bool:
         """Read the due entries, and deal with expired ones. Returns whether it changed any."""
         found, changed = self._find(tx, sql, window), False
-        disconnects = self._ledger.transactor.disconnects
-        if self._was_cut_off or disconnects != self._disconnects:
+        if self._cut_offs != self._ledger.transactor.cut_offs:
             # Holders may have shared the outage, so they get the whole grace from its end.
-            self._was_cut_off, self._disconnects = False, disconnects
+            self._cut_offs = self._ledger.transactor.cut_offs
             self._patient_until = time.monotonic() + self._ledger.grace
         if expired := [each.key for each in found if each.position < 0]:
             patient = time.monotonic() < self._patient_until
@@ -58,7 +58,7 @@ class Retries:
 
     def _find(self, tx: Transaction, sql: Sql, window: Params) -> list[Candidate]:
         began = time.monotonic()
-        rows = tx.rows(sql.due_entries(), window | {"limit": _AHEAD})
+        rows = tx.rows(_due_entries(sql), window | {"limit": _AHEAD})
         self.throttle.ran(began, time.monotonic(), self._ledger.clock.round_trip)
         if len(rows) == _AHEAD:
             self.throttle.want(time.monotonic())
@@ -77,9 +77,6 @@ class Retries:
         """Drop what was read ahead, and read it again at the next claim."""
         self._due.clear()
         self.throttle.want(time.monotonic())
-
-    def note_outage(self) -> None:
-        self._was_cut_off = True
 
     def in_line(
         self, tx: Transaction, due: Sequence[Candidate], new: Sequence[Candidate]
@@ -105,6 +102,25 @@ class Retries:
             query = f"SELECT min(held_until) FROM {self._ledger.sql.ledger} WHERE held_until > :now"
             if (until := tx.scalar(query, {"now": now})) is not None:
                 self.throttle.want(time.monotonic() + until - self._ledger.clock.now(tx))
+
+
+def _due_entries(sql: Sql) -> str:
+    """Entries whose lease or wait is over, as candidates, in the order of their turns.
+
+    A position is when the entry became due again: -1 if it has a holder, and 0 if that died.
+    """
+    stopped = f"{sql.stopped} AND {sql.identity.own_stage}"
+    ours = f"{sql.claimable} OR (_entry.token IS NOT NULL AND {stopped})"
+    ranks = order_terms(sql.target.table.ranks, sql.of_row)
+    order = ["token IS NULL", *ranks] if ranks else []
+    size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {sql.size} END"
+    return (
+        f"SELECT {sql.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 WHEN deaths > 0 THEN 0 "
+        f"WHEN held_until > {sql.clock} THEN {sql.clock} ELSE held_until END AS looper_at, "
+        f"{'0' if sql.bare else sql.of_row(size)} "
+        f"FROM {sql.ledger} _entry WHERE {sql.wait_is_over} AND {sql.of_row(ours)} "
+        f"ORDER BY {', '.join([*order, 'looper_at', *sql.entry_columns])} LIMIT :limit"
+    )
 
 
 def in_line(

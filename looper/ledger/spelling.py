@@ -1,7 +1,39 @@
 """What only a column's values can show: how its times are written."""
 
+import time
+
 from looper.db.transaction import Transaction
 from looper.ledger.ledger import Ledger
+from looper.ledger.throttle import Throttle
+
+
+class Spelling:
+    """Owns what is known of how the times are spelt, in a column that allows several ways.
+
+    Attributes:
+        mixed: They are spelt in ways that no index has in order.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.throttle = Throttle(cheap=0.0003, longest=600, samples=1)
+        self.mixed = False
+
+    @property
+    def varies(self) -> bool:
+        schedule = self._ledger.target.schedule
+        return schedule is not None and schedule.spelling is not None
+
+    def check(self, tx: Transaction, by: float, floor: float) -> bool:
+        """Look again, if that is due `by` this time. Returns whether `mixed` is up to date."""
+        if not self.varies:
+            return True
+        if self.throttle.next_run(floor) > by:
+            return False
+        began = time.monotonic()
+        self.mixed = detect_time_format(self._ledger, tx)
+        self.throttle.ran(began, time.monotonic(), 2 * self._ledger.clock.round_trip)
+        return True
 
 
 def detect_time_format(ledger: Ledger, tx: Transaction) -> bool:

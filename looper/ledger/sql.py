@@ -4,19 +4,15 @@ In it, `_entry` is the ledger. Locks are always taken on the row first, and its 
 """
 
 import enum
-from collections.abc import Collection
-from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Boolean, Column, Enum, Float, Integer, Numeric, Time, Uuid
 
-from looper.db.dialects.base.ops import OVERSIZE, Terms
-from looper.db.transaction import Transaction
-from looper.db.types import Key, Params, UserColumn, Value
+from looper.db.dialects.base.ops import Terms
+from looper.db.types import UserColumn
 from looper.ledger.schema import STRANDED
 from looper.ledger.target import Target
-from looper.table.identity import BARE, Identity, is_time
+from looper.table.identity import Identity, is_time
 from looper.table.marks import NEVER
-from looper.table.order import order_terms
 
 
 class State(enum.IntEnum):
@@ -31,30 +27,6 @@ class State(enum.IntEnum):
 
 
 STOPPED = (State.UNKNOWN, State.FAILED)  # the flag itself keeps such a row from running
-
-
-class Entry(NamedTuple):
-    """A ledger entry, and how its row stands now. `Identity` explains the comparisons."""
-
-    key: Key
-    token: int | None
-    expired: bool
-    attempts: int
-    flagged: int
-    deaths: int
-    layout: int
-    digest: str
-    digest_now: str | None  # None if the two can't be compared
-    moved: bool
-    restamped: bool
-    timeless: bool
-    afresh: bool
-    state: int
-    claimable: bool
-    due: bool | None  # None if its time can't be read
-    in_future: bool
-    position: Value
-    flag: Value  # if the state is one of STOPPED
 
 
 class Sql:
@@ -120,7 +92,7 @@ class Sql:
                 stamp=identity.stamp,
                 digest=identity.digest,
                 layout=identity.layout,
-                set_mark=", ".join(mark.assignments) or None,
+                set_mark=None if mark.deletes else ", ".join(mark.assignments),
                 clears_time=table.delivered is not None and table.delivered is table.scheduled,
                 same=self.same,
                 unchanged=identity.unchanged,
@@ -167,76 +139,6 @@ class Sql:
         # No scan of the table's pending rows would notice that these start afresh.
         afresh = self.of_row(f"{self.running} AND {self.identity.afresh}")
         return f"({over} OR (token IS NULL AND {afresh}))"
-
-    def due_entries(self) -> str:
-        """Entries whose lease or wait is over, as candidates, in the order of their turns.
-
-        A position is when the entry became due again: -1 if it has a holder, and 0 if that died.
-        """
-        stopped = f"{self.stopped} AND {self.identity.own_stage}"
-        ours = f"{self.claimable} OR (_entry.token IS NOT NULL AND {stopped})"
-        ranks = order_terms(self.target.table.ranks, self.of_row)
-        order = ["token IS NULL", *ranks] if ranks else []
-        size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {self.size} END"
-        return (
-            f"SELECT {self.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 WHEN deaths > 0 THEN 0 "
-            f"WHEN held_until > {self.clock} THEN {self.clock} ELSE held_until END AS looper_at, "
-            f"{'0' if self.bare else self.of_row(size)} "
-            f"FROM {self.ledger} _entry WHERE {self.wait_is_over} AND {self.of_row(ours)} "
-            f"ORDER BY {', '.join([*order, 'looper_at', *self.entry_columns])} LIMIT :limit"
-        )
-
-    def entries(self, tx: Transaction, keys: Collection[Key], window: Params) -> dict[Key, Entry]:
-        identity, mark = self.identity, self.target.mark
-        values = [
-            "_entry.token",
-            f"_entry.held_until <= {self.clock}",
-            "_entry.attempts, _entry.flagged, _entry.deaths, _entry.replaced, _entry.digest",
-            f"CASE WHEN {identity.comparable} THEN {identity.digest} END",
-            identity.moved,
-            identity.restamped,
-            identity.timeless,
-            self.afresh,
-            self.state,
-            self.claimable,
-            self.due,
-            f"{self.position} IS NOT NULL AND NOT {self.due}",
-            self.position,
-            f"CASE WHEN {self.stopped} THEN {mark.sql} END",
-        ]
-        rows = tx.rows(
-            f"SELECT {self.entry_keys}, {', '.join(values)} FROM {self.ledger} _entry "
-            f"LEFT JOIN {self.table} {self.ops.by_key} ON {self.same} "
-            f"WHERE {self.keys.among(self.entry_columns)}",
-            window | self.keys.bind(keys),
-        )
-        return {entry.key: entry for entry in map(Entry._make, self.keys.fold(rows))}
-
-    def update(
-        self, tx: Transaction, keys: Collection[Key], values: str, condition: str, params: Params
-    ) -> int:
-        """Set `values` in those of the entries that meet `condition`."""
-        if not keys:
-            return 0
-        return tx.count(
-            f"UPDATE {self.ledger} AS _entry {self.ops.entry_by_key} SET {values} "
-            f"WHERE {self.keys.among(self.entry_columns)} AND {condition}",
-            params | self.keys.bind(keys),
-        )
-
-    def note_edits(self, tx: Transaction, keys: Collection[Key]) -> None:
-        """Bring the entries of locked rows up to date with them."""
-        identity = self.identity
-        values = f"seen = {self.of_row(identity.seen)}"
-        is_bare = f"_entry.replaced = {BARE}"  # and stays so: its content is not to be read
-        bare = Identity(self.target.table, None, self.target.mark.stage, bare=True)
-        digest = f"CASE WHEN {is_bare} THEN {bare.digest} ELSE {identity.digest} END"
-        values += f", digest = {self.of_row(digest)}"
-        if identity.untimed:
-            witness = f"({identity.stored_witness} ORDER BY {self.key_columns[0]} DESC LIMIT 1)"
-            values += f", holder = CASE WHEN token IS NULL THEN {witness} ELSE holder END"
-        values += f", replaced = CASE WHEN {is_bare} THEN {BARE} ELSE {identity.layout} END"
-        self.update(tx, keys, values, "1 = 1", {})
 
 
 def _can_be_large(column: UserColumn) -> bool:

@@ -6,10 +6,11 @@ delivered nor run again: it is parked, where someone will see it.
 
 from looper import log
 from looper.db.dialects.base.ops import Wait
+from looper.ledger.entries import Entry
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import Outcome
 from looper.ledger.schema import PARKED, STRANDED, pack_error
-from looper.ledger.sql import Entry, State
+from looper.ledger.sql import State
 
 _MOST_LOGGED = 1000
 _logged: set[tuple[str, str, str]] = set()

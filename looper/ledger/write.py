@@ -14,10 +14,11 @@ from looper.db.types import Key
 from looper.errors import LooperError
 from looper.ledger import stranded
 from looper.ledger.draft import Witness
+from looper.ledger.entries import Entry, note_edits
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import Kind, Outcome
 from looper.ledger.schema import PARKED, STRANDED, pack_error
-from looper.ledger.sql import STOPPED, Entry, State
+from looper.ledger.sql import STOPPED, State
 
 _LEAST_DELAY = 0.1
 AMBIGUOUS = (
@@ -72,7 +73,7 @@ class SettleResult:
 
     def refuse_mark(self, ledger: Ledger, key: Key, error: Exception) -> None:
         what = "the mark was refused"
-        if not ledger.target.mark.assignments:
+        if ledger.target.mark.deletes:
             what = "the delete was refused, as it is when a foreign key points to the row"
         reason = f"the handler returned, but {what}: {log.summary(error)}"
         # It was sent, so its flag must not say that it failed.
@@ -229,7 +230,7 @@ class _Plan:
             tx.count(delete, sql.keys.bind(self.orphans))
         # Entries come last, as they can't be renewed while a slow trigger keeps them locked. But
         # they are found through their rows, so those must still be there.
-        deletes = not ledger.target.mark.assignments
+        deletes = ledger.target.mark.deletes
         if deletes and self._forgotten:
             sql.ops.delete_entries(tx, self._forgotten)
         self._write_rows(sql.ops.mark_query(), self._marks)
@@ -239,7 +240,7 @@ class _Plan:
             sql.ops.delete_entries(tx, self._forgotten)
         if self._waits:
             sql.ops.put_back(tx, self._waits)
-        sql.note_edits(tx, self._noted)
+        note_edits(sql, tx, self._noted)
 
     def _write_rows(self, statement: str, keys: list[Key]) -> None:
         if keys:

@@ -26,7 +26,7 @@ class Mark:
         running: SQL for a row that the application's own code says it is sending.
         failed: SQL for a row that has been given up on.
         done: SQL for a delivered row, given that it is none of those.
-        assignments: What Looper sets in a delivered row. With none, it deletes the row.
+        assignments: What Looper sets in a delivered row.
         fail: What it sets in a row that it parks, if anything.
         reset: What it sets to make a row pending again, if it ever does.
         stage: Tells apart the workers for two steps of one status column, which share a ledger.
@@ -51,6 +51,10 @@ class Mark:
     def pending(self) -> list[str]:
         """A row waits if any of these holds."""
         return [f"{self.sql} {test}" for test in self.pending_tests] or ["1 = 1"]
+
+    @property
+    def deletes(self) -> bool:
+        return not self.assignments
 
     def params(self, now: float, scheduled_example: Value) -> Params:
         """The parameters of `assignments`."""

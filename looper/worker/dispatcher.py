@@ -7,8 +7,7 @@ from dataclasses import replace
 from looper.db.transaction import Deadline
 from looper.delivery.holder import FRESH_SECONDS, Holder, QueuedRow
 from looper.delivery.leases import Lease
-from looper.ledger.claim import Demand
-from looper.ledger.draft import ClaimedBatch
+from looper.ledger.draft import ClaimedBatch, Demand
 from looper.worker import sizing
 from looper.worker.prefetch import DEPTH, Claimed, Prefetch
 from looper.worker.runners.base import Runner

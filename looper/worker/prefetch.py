@@ -1,14 +1,12 @@
 """At full speed, one claim reads its rows and commits while the next looks for more."""
 
 import threading
-import time
 from collections import deque
 from concurrent import futures
 from dataclasses import replace
 
 from looper.delivery.holder import Holder, QueuedRow
-from looper.ledger.claim import Demand
-from looper.ledger.draft import ClaimedBatch
+from looper.ledger.draft import ClaimedBatch, Demand
 from looper.threads import ThreadPool
 
 Claimed = tuple[ClaimedBatch, list[QueuedRow]]
@@ -38,7 +36,7 @@ class Prefetch:
     ) -> Claimed:
         try:
             before.wait()  # or the later batch could get the older rows
-            if self._holder.search.scanner.top.next_run() <= time.monotonic():
+            if self._holder.search.starts_from_top:
                 futures.wait(earlier)  # from the top, it would race with them for their own rows
             return self._holder.claim(demand)
         finally:

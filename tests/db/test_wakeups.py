@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import make_url
 
 from looper import Outbox, Worker
-from looper.ledger import scan
+from looper.ledger import spelling
 from tests.benchmarks.harness import fill, park
 from tests.internals import target_of
 from tests.support import eventually, utc
@@ -53,14 +53,14 @@ def test_another_connections_write_wakes_a_worker_on_sqlite(db):
 
 @pytest.mark.only("sqlite")
 def test_a_write_just_after_a_slow_survey_is_not_slept_through(db, monkeypatch):
-    survey, surveys = scan.detect_time_format, []
+    survey, surveys = spelling.detect_time_format, []
 
     def slow_survey(*args):
         time.sleep(0.02)
         surveys.append(result := survey(*args))
         return result
 
-    monkeypatch.setattr(scan, "detect_time_format", slow_survey)
+    monkeypatch.setattr(spelling, "detect_time_format", slow_survey)
     with Worker(db.url, "mailings", deliver=id, sleep=600).background():
         eventually(lambda: surveys)
         db.add()

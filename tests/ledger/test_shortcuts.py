@@ -17,9 +17,10 @@ from sqlalchemy.orm.exc import DetachedInstanceError
 from looper import Flag, Outbox, Worker, current_claim, next_for_delivery
 from looper.db.dialects.base.ops import LedgerOps
 from looper.db.pool import OwnPool
-from looper.ledger.claim import Demand, claim_batch
+from looper.ledger.claim import claim_batch
+from looper.ledger.draft import Demand
 from looper.ledger.ledger import Ledger
-from looper.ledger.search import Search
+from looper.ledger.line import LineSearch
 from looper.worker import sizing
 from tests.benchmarks.harness import fill
 from tests.support import LEDGER, LazyMailing, Mailing, Time, eventually, mailings, utc
@@ -226,7 +227,7 @@ def test_a_scan_that_meets_large_rows_reads_little_more_than_a_batch(db, columns
     fill(db, 1000)
     db.execute(f"UPDATE mailings SET {', '.join(f'{n} = :v' for n in names)}", {"v": "x" * 7000})
     pool = OwnPool(db.engine, 30)
-    search = Search(Ledger(pool, Outbox("mailings")))
+    search = LineSearch(Ledger(pool, Outbox("mailings")))
     tracemalloc.start()
     try:
         batch = claim_batch(search, Demand(1000, 4e6, thorough=True), abandon=id)

@@ -20,11 +20,12 @@ from looper.db.borrowed import BorrowedConnection
 from looper.db.transaction import ORDINARY
 from looper.delivery.outcome import outcome_of
 from looper.ledger import renew, settle, write
-from looper.ledger.claim import Demand, claim_batch
+from looper.ledger.claim import claim_batch
+from looper.ledger.draft import Demand
 from looper.ledger.ledger import Ledger
+from looper.ledger.line import LineSearch
 from looper.ledger.outcome import DELIVERED, RELEASED
 from looper.ledger.recover import SUSPECT
-from looper.ledger.search import Search
 from looper.ledger.write import Grant
 from tests.chaos.shapes import Deleting, Plain, Statuses
 from tests.ledger.model import EXPIRY, MAX_ATTEMPTS, WAIT, ClearedRow, Row, StatusRow, UntimedRow
@@ -82,7 +83,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def poll(self):
         """Claim everything, as a new process would."""
-        search = Search(self.ledger)
+        search = LineSearch(self.ledger)
         batches = [claim_batch(search, Demand(100, thorough=True), abandon=id)]
         while search.suspects:
             batches.append(claim_batch(search, Demand(1, suspect=True), abandon=id))
