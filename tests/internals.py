@@ -1,6 +1,7 @@
 """The few ways in which tests reach past Looper's public names."""
 
 import functools
+import time
 
 from looper.delivery import holder
 from looper.ledger.renew import renew as renew_in
@@ -26,3 +27,15 @@ def renew(claim):
 def target_of(outbox, engine):
     """What Looper makes of a table, with its DDL."""
     return inspect(outbox, engine, lambda ledger, tx: ledger.target)
+
+
+def note_polls():
+    """Returns a list that gets the time at which each of this process's claims begins."""
+    polls, claim = [], holder.Holder.claim
+
+    def noted(self, demand):
+        polls.append(time.monotonic())
+        return claim(self, demand)
+
+    holder.Holder.claim = noted
+    return polls

@@ -133,7 +133,9 @@ def retry(words: Sequence[str], every: bool, **described: Given) -> None:
 @json_option
 def schema(words: Sequence[str], as_json: bool, **described: Given) -> None:
     """Print the DDL for the ledger, the index and any notify trigger."""
-    target = NamedTable(words, described, keys=False).inspect(lambda ledger, tx: ledger.target)
+    target = NamedTable(words, described, keys=False).inspect(
+        lambda ledger, tx: ledger.intended(tx)
+    )
     ddl = {"ledger": target.ledger_ddl(), "index": target.index_ddl()}
     trigger = target.trigger_ddl()
     if as_json:

@@ -12,6 +12,7 @@ from django.db.models import Model
 from looper.django.connections import borrow
 from looper.django.fields import FieldNames
 from looper.django.outboxes import outbox
+from looper.ledger.ledger import Ledger
 from looper.outbox import inspect
 from looper.table.delivered import Clear, Delete, Delivered, Flag
 
@@ -90,7 +91,7 @@ class CreateLedger(Operation):
             transaction.atomic(alias),  # on MySQL a migration has none, and savepoints need one
             borrow(editor.connection).connect() as connection,
         ):
-            target = inspect(box, connection, lambda ledger, tx: ledger.target)
+            target = inspect(box, connection, Ledger.intended)
         name = target.table.dialect.catalog.name_of(target.ledger)
         statement = target.ledger_ddl() if create else f"DROP TABLE IF EXISTS {name}"
         editor.execute(statement, None)

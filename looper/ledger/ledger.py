@@ -104,6 +104,10 @@ class Ledger:
         self.exists = True
         return replace(target, ledger=ledger.to_metadata(ledger.metadata, name=usual))
 
+    def intended(self, tx: Transaction) -> Target:
+        """The target as a worker would have it, though its entries may be in another ledger yet."""
+        return Target.look_at(self.spec, tx)
+
     def _put_in_place(self, sql: Sql, deadline: Deadline, held: Callable[[], Held]) -> None:
         def restore(tx: Transaction) -> None:
             """Write the entries of rows in hand again, in case the ledger was dropped."""

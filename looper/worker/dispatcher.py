@@ -26,7 +26,10 @@ class Dispatcher:
         self._holder, self._runner, self._search = holder, runner, holder.search
         self._deadline, self._drain = deadline, drain
         self._rate = sizing.Rate(rate, time.monotonic())
-        self._ahead = sizing.Ahead()
+        # An urgent row has to wait for the claims that are under way.
+        ledger = holder.ledger
+        most = ledger.transactor.dialect.quick_claim if ledger.spec.order_by else sizing.BATCH
+        self._ahead = sizing.Ahead(most=most)
         self._prefetch = Prefetch(holder)
         self._full_speed = False
         self._measured = (0, 0.0)  # the runner's rows and seconds, when `_ahead` was last set
@@ -69,7 +72,7 @@ class Dispatcher:
         """The next batch, or None if there is time to start another claim first."""
         demand = Demand(rows, sizing.MAX_BYTES, thorough=thorough, deadline=self._deadline)
         self._holder.gave_back = False
-        if self._full_speed and rows >= sizing.BATCH:
+        if self._full_speed and rows >= self._ahead.most:
             self._prefetch.start(replace(demand, thorough=False))
             if len(self._prefetch) < DEPTH:
                 return None
@@ -77,7 +80,7 @@ class Dispatcher:
         return self._prefetch.take() if self._prefetch else self._holder.claim(demand)
 
     def _hand_out(self, batch: ClaimedBatch, rows: list[QueuedRow]) -> ClaimedBatch:
-        self._full_speed = len(rows) >= sizing.BATCH
+        self._full_speed = len(rows) >= self._ahead.most
         self._rate.spend(len(rows))
         self._runner.give(rows, self._ahead.low_water)
         if rows:

@@ -46,11 +46,13 @@ class Ahead:
 
     Attributes:
         rows: How many more to claim.
+        most: The limit on that.
         by_time: How many the slots will get to soon.
         by_size: How many of the size last seen fit in a batch.
     """
 
     rows: int = 0
+    most: int = BATCH
     by_time: float = 0
     by_size: float = math.inf
 
@@ -63,7 +65,7 @@ class Ahead:
         """Go up to twice as far while handlers are quick."""
         quick = seconds_each < _SLOW_SECONDS
         by_time = slots * _AHEAD_SECONDS / max(seconds_each, 1e-9) if quick else 0
-        rows = min(by_time, self.by_size, BATCH, max(2 * self.rows, slots))
+        rows = min(by_time, self.by_size, self.most, max(2 * self.rows, slots))
         return replace(self, rows=int(rows), by_time=by_time)
 
     def after_claim(self, rows: int, size: float) -> "Ahead":

@@ -8,7 +8,7 @@ from sqlalchemy import create_engine, text
 from looper import Clear, Delete, Flag, Outbox, Worker
 from tests.benchmarks.drain import worker
 from tests.benchmarks.harness import fill, isolated, main, rest
-from tests.internals import target_of
+from tests.internals import note_polls, target_of
 from tests.support import eventually
 
 ROWS, MILLION = 100_000, 1_000_000
@@ -27,6 +27,11 @@ def build(db, rows, outbox, key="PRIMARY KEY", **columns):
     words = {
         "time": db.pick(sqlite="DATETIME", postgresql="timestamp", mariadb="DATETIME(6)"),
         "future": db.pick(postgresql="timestamp '2037-01-01'") or "'2037-01-01 00:00:00.000000'",
+        "mixed": db.pick(
+            sqlite="(2020 + id % 5) || substr(scheduled_at, 5)",
+            postgresql="scheduled_at + id % 5 * interval '1 year'",
+            mariadb="scheduled_at + INTERVAL id % 5 YEAR",
+        ),
         "null": db.pick(postgresql="CAST(NULL AS timestamp)") or "NULL",
         "text": db.pick(
             sqlite="scheduled_at",
@@ -63,8 +68,8 @@ def high_rows_not_due(rows):
 
 
 def overtake(url, outbox, seconds):
-    """Insert high rows under a running worker. Returns how long each took to start, in ms."""
-    started, delays, engine = {}, [], create_engine(url)
+    """Insert high rows under a running worker. Returns each one's ms from the next poll."""
+    started, delays, engine, polls = {}, [], create_engine(url), note_polls()
 
     def deliver(row):
         if row.priority > 1:
@@ -79,7 +84,9 @@ def overtake(url, outbox, seconds):
             with engine.begin() as connection:
                 connection.execute(insert, {"id": key})
             inserted = time.monotonic()
-            delays.append(1000 * (eventually(lambda key=key: started.get(key)) - inserted))
+            start = eventually(lambda key=key: started.get(key))
+            poll = min((at for at in polls if inserted < at < start), default=inserted)
+            delays.append(1000 * (start - poll))
             time.sleep(0.037)
     return delays
 
@@ -110,7 +117,7 @@ SHAPES = {
     ),
     "five priorities": drain({"priority": ("INT", "id % 5")}, order_by="priority desc"),
     # Each batch of that touches five times as many pages, as it does here with no order_by.
-    "plain, due in the same order": drain({"scheduled_at": ("BIGINT", "1600000000 + id % 5")}),
+    "plain, due in the same order": drain({"scheduled_at": ("{time}", "{mixed}")}),
     "a sequence": drain({"seq": ("INT", "id")}, order_by="seq"),
     "a million high rows not yet due": drain(
         high_rows_not_due(MILLION), ahead=MILLION, order_by="priority desc"

@@ -1,8 +1,6 @@
 """What 0.1 stored opens whole, 0.1 can run beside this version, and a ledger is kept up to date."""
 
 import re
-import subprocess
-import textwrap
 
 import pytest
 from sqlalchemy import inspect, make_url
@@ -18,31 +16,10 @@ from looper import (
     next_for_delivery,
     task_status,
 )
-from tests.support import LEDGER, ROOT, eventually, utc
+from tests.support import LEDGER, eventually, utc
 from tests.table.support import PAST, create, insert, raising, send_all
 
-RELEASE = "2bca4cf"  # the commit of version 0.1
 servers = pytest.mark.only("postgresql", "mariadb")
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """A folder that holds the package as it was released."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "looper"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
-
-
-@pytest.fixture
-def spawn_old(spawn, release):
-    """`spawn`, for a script that imports the released package."""
-
-    def start(script, *args):
-        check = f"import looper\nassert looper.__file__.startswith({str(release)!r})\n"
-        return spawn(check + textwrap.dedent(script), *args, env={"PYTHONPATH": str(release)})
-
-    return start
 
 
 def run_out(db, ledger):
