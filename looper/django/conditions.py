@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta
-from zoneinfo import ZoneInfo
 
 from django.core.exceptions import EmptyResultSet, FieldError, FullResultSet
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -12,6 +11,7 @@ from django.db.models.functions import Now
 from django.db.models.sql import Query
 from django.utils import timezone, tree
 
+from looper.django.backends import backend_of
 from looper.errors import ConfigError
 
 _ABOUT_NOW = timedelta(minutes=2)
@@ -80,37 +80,7 @@ def as_sql(where: Q, model: type[Model], wrapper: BaseDatabaseWrapper) -> str | 
             f"other tables: {error}"
         ) from None
     now, _ = compiler.compile(Now())
+    backend = backend_of(wrapper)
     if now in sql:
-        sql = sql.replace(now, _now_as_stored(now, wrapper))
-    quote = wrapper.schema_editor().quote_value
-    return str(sql) % tuple(_text(quote(value)) for value in params)
-
-
-def _now_as_stored(now: str, wrapper: BaseDatabaseWrapper) -> str:
-    """`Now()`, in the zone in which Django stores times.
-
-    As Django writes it, it is in UTC on SQLite and in the session's zone on MySQL.
-    """
-    zone = wrapper.timezone_name
-    quote = wrapper.schema_editor().quote_value
-    if wrapper.vendor == "sqlite" and zone != "UTC":
-        return f"django_datetime_trunc('second', {now}, {quote(zone)}, 'UTC')"
-    if wrapper.vendor == "mysql" and zone == "UTC":
-        return "UTC_TIMESTAMP(6)"
-    if wrapper.vendor != "mysql":
-        return now
-    if wrapper.features.has_zoneinfo_database:
-        return f"CONVERT_TZ(UTC_TIMESTAMP(6), '+00:00', {_text(quote(zone))})"
-    with wrapper.cursor() as cursor:
-        cursor.execute("SELECT timestampdiff(SECOND, UTC_TIMESTAMP(), NOW())")
-        session_offset = timedelta(seconds=cursor.fetchone()[0])
-    if session_offset != datetime.now(ZoneInfo(zone)).utcoffset():
-        raise ConfigError(
-            f"Now() would be hours off, as times are stored in {zone} and the server's session "
-            "is in another zone; load the server's time zone tables (mysql_tzinfo_to_sql)"
-        )
-    return now
-
-
-def _text(quoted: str | bytes) -> str:
-    return quoted.decode() if isinstance(quoted, bytes) else quoted  # as mysqlclient gives it
+        sql = sql.replace(now, backend.now_as_stored(now))
+    return str(sql) % tuple(map(backend.quote, params))

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import os
 import weakref
-from typing import Any, TypeAlias
+from typing import Any
 
 from django import db as django_db
 from django.core import mail
@@ -13,12 +12,10 @@ from sqlalchemy import URL, Engine, NullPool, create_engine
 
 from looper.db.resolve import BORROWED, Routed, Source, owned
 from looper.django import upkeep
+from looper.django.backends import Wrapper, backend_of
 from looper.errors import ConfigError
 
 _ALIAS = "looper_alias"
-
-# Django's connection, whose attributes differ by backend and are not all in its type stubs.
-Wrapper: TypeAlias = Any
 
 _orm_thread = upkeep.OrmThread()
 # For each of Django's connections: the driver's connection that it had, and an engine on that.
@@ -34,7 +31,7 @@ class DjangoDatabase(Source):
     def engine(self, spec: Routed | None = None) -> Engine:
         wrapper = wrapper_for(self.alias or getattr(spec, "alias", DEFAULT_DB_ALIAS))
         in_test = any(block._from_testcase for block in wrapper.atomic_blocks)
-        if in_test or (wrapper.vendor == "sqlite" and wrapper.is_in_memory_db()):
+        if in_test or backend_of(wrapper).is_in_memory():
             return borrow(wrapper)
         # The test runner gives `mail` an outbox. A pooled connection would keep it from dropping
         # its database at the end.
@@ -88,18 +85,7 @@ def alias_of(engine: Engine) -> str:
 
 
 def _url(wrapper: Wrapper) -> URL:
-    """Names the driver and the database. Nothing connects by it, so it holds no password."""
-    if wrapper.vendor not in ("sqlite", "postgresql", "mysql"):
-        raise ConfigError(
-            f"Looper works on SQLite, PostgreSQL, MariaDB and MySQL, not {wrapper.display_name}; "
-            f"check DATABASES[{wrapper.alias!r}]['ENGINE']"
-        )
-    name, query = str(wrapper.settings_dict["NAME"]), {_ALIAS: wrapper.alias}
-    if wrapper.vendor == "sqlite":
-        path = name if name.startswith((":memory:", "file:")) else os.path.abspath(name)
-        return URL.create("sqlite", database=path, query=query | {"uri": "true"})
-    driver = f"{wrapper.vendor}+{wrapper.Database.__name__.lower()}"
-    return URL.create(driver, database=name, query=query)
+    return backend_of(wrapper).url().update_query_dict({_ALIAS: wrapper.alias})
 
 
 @functools.cache
@@ -116,20 +102,16 @@ def _connect(alias: str) -> Any:
     wrapper = connections.create_connection(alias)
     wrapper.settings_dict = settings = upkeep.without_pool(wrapper.settings_dict)
     settings["AUTOCOMMIT"] = True
-    if wrapper.vendor == "sqlite":
-        settings["OPTIONS"]["detect_types"] = 0  # Looper compares times as they are stored
+    backend = backend_of(wrapper)
+    backend.before_connecting()
     try:
         wrapper.connect()
         wrapper.set_autocommit(False)
     except django_db.Error as error:
         wrapper.close()
         raise (error.__cause__ or error) from None  # the driver's own, which Looper can read
-    driver: Any = wrapper.connection
-    if (module := wrapper.Database).__name__ == "psycopg":  # type: ignore[attr-defined]
-        driver.cursor_factory = module.Cursor  # Django's binds on the client, and prepares nothing
-        # Without USE_TZ, Django's would drop the zone from the times in Looper's own tables too.
-        driver.adapters.register_loader("timestamptz", module.types.datetime.TimestamptzLoader)
-    return driver
+    backend.after_connecting()
+    return wrapper.connection
 
 
 def borrow(wrapper: Wrapper) -> Engine:
@@ -138,9 +120,8 @@ def borrow(wrapper: Wrapper) -> Engine:
     lent, engine = _borrowed.get(wrapper, (None, None))
     if engine is None or lent is not wrapper.connection:
         url, connection = _url(wrapper).update_query_dict({BORROWED: "1"}), _Borrowed(wrapper)
-        hstore = {"use_native_hstore": False} if wrapper.vendor == "postgresql" else {}
         # Not the engine that create_engine makes, which would reconfigure the connection.
-        dialect = create_engine(url, **hstore).dialect
+        dialect = create_engine(url, **backend_of(wrapper).borrowing_options).dialect
         engine = Engine(NullPool(lambda: connection), dialect, url, hide_parameters=True)
         with engine.connect() as first:
             dialect.initialize(first)
@@ -159,10 +140,7 @@ class _Borrowed:
         return getattr(self._driver, name)
 
     def cursor(self) -> Any:
-        cursor = self._driver.cursor()
-        if self._wrapper.vendor == "sqlite":
-            cursor.row_factory = _times_as_stored
-        return cursor
+        return backend_of(self._wrapper).lent_cursor(self._driver)
 
     def commit(self) -> None:
         if not self._wrapper.in_atomic_block:
@@ -176,7 +154,3 @@ class _Borrowed:
 
     def close(self) -> None:
         pass
-
-
-def _times_as_stored(_cursor: object, row: tuple[object, ...]) -> tuple[object, ...]:
-    return tuple(str(value) if hasattr(value, "isoformat") else value for value in row)

@@ -24,7 +24,8 @@ from looper.backoff import Backoff
 from looper.db.dialects import dialect_for
 from looper.db.transaction import escape
 from looper.django import conditions, deletion, fields
-from looper.django.connections import Wrapper, alias_of, wrapper_for
+from looper.django.backends import Wrapper, backend_of
+from looper.django.connections import alias_of, wrapper_for
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.outbox import Outbox
@@ -167,9 +168,8 @@ class ModelOutbox(Outbox[M]):
         statement = text(f"{escape(select % params)} WHERE {among}")
         loaded = [column.target for column, *_ in compiler.select]
         names = [field.attname for field in loaded]
-        # On PostgreSQL it is Django's cursor, not a converter, that sets or drops a time's zone.
-        kinds = [field.db_type(wrapper) for field in loaded] if engine.name == "postgresql" else []
-        times = [n for n, kind in enumerate(kinds) if kind == "timestamp with time zone"]
+        zoned = backend_of(wrapper).zoned_by_cursor
+        times = [n for n, field in enumerate(loaded) if zoned and field.db_type(wrapper) == zoned]
         alias, from_db = wrapper.alias, self.model.from_db
 
         def read(connection: Connection, keys: dict[str, Any]) -> list[M]:
