@@ -39,3 +39,12 @@ def note_polls():
 
     holder.Holder.claim = noted
     return polls
+
+
+def finish_together(claims):
+    """Record claims of one call as delivered in one set, as a worker does."""
+    attempts = [claim._attempt for claim in claims]
+    assert all(attempt.start() for attempt in attempts)
+    attempts[0].lease.delivered += [attempt.key for attempt in attempts[1:]]
+    attempts[0].finish(None)
+    attempts[0].holder.sync()

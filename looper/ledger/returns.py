@@ -49,7 +49,7 @@ class Returns:
 
     def __init__(self, longest: float) -> None:
         self.top = Throttle(cheap=_CHEAP, longest=longest, samples=3)
-        self.first_lane = Throttle(cheap=_CHEAP, longest=longest, samples=3, rest=5)
+        self.first_lane = Throttle(cheap=_CHEAP, longest=longest, samples=3, rest=2)
         self.went_to_top = self.went_to_first_lane = False  # since the last pass ended
 
     def charge(self, spent: Pass, now: float) -> None:

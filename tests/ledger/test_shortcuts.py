@@ -23,6 +23,7 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.line import LineSearch
 from looper.worker import sizing
 from tests.benchmarks.harness import fill
+from tests.internals import finish_together
 from tests.support import LEDGER, LazyMailing, Mailing, Time, eventually, mailings, utc
 
 
@@ -248,3 +249,14 @@ def test_the_sqlite_drivers_own_converters_apply(db, monkeypatch):
     engine = sa.create_engine(db.url, connect_args={"detect_types": sqlite3.PARSE_DECLTYPES})
     with next_for_delivery(engine, table)[0] as row:
         assert row.ref == ref
+
+
+@pytest.mark.parametrize("gaps", [0, 3, 40])
+def test_a_set_of_nearly_consecutive_keys_marks_none_between_them(db, gaps):
+    db.add(400)
+    apart = list(range(7, 7 + 9 * gaps, 9))
+    claims = {claim.key: claim for claim in next_for_delivery(db.engine, "mailings", limit=400)}
+    finished = [key for key in claims if key not in apart and key < 400]
+    finish_together(claims[key] for key in finished)
+    assert db.delivered() == finished
+    assert [entry.key_1 for entry in db.entries()] == [*apart, 400]

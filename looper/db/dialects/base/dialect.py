@@ -66,7 +66,7 @@ class Dialect(abc.ABC):
     watcher: ClassVar[type[Watcher] | None] = None
     clock: ClassVar[str]  # the database's time, in seconds since 1970
     connections: ClassVar[int] = 4  # that are worth using at once
-    quick_claim: ClassVar[int] = 2000  # about how many rows a claim takes in 30 ms
+    quick_claim: ClassVar[int] = 2000  # about how many rows a claim takes in 25 ms
     in_process: ClassVar[bool] = False  # there is no server
     loosely_typed: ClassVar[bool] = False  # a column may hold values of any type
     zero_marks_are_common: ClassVar[bool] = False  # and cost nothing to look for

@@ -37,7 +37,7 @@ class MySQL(Dialect):
     text_times = MySQLTextTimes
     # UNIX_TIMESTAMP(NOW()) passes through the connection's zone, and is wrong for an hour a year.
     clock = "(TIMESTAMPDIFF(MICROSECOND, TIMESTAMP'1970-01-01 00:00:00', UTC_TIMESTAMP(6)) / 1e6)"
-    quick_claim = 1000
+    quick_claim = 750
     zero_marks_are_common = True
     quote_mark = "`"
 

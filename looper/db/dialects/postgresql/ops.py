@@ -25,6 +25,7 @@ from looper.db.types import DriverRow, Key, Params, UserColumn, Value
 _KEY, _SIZE, _WON = itemgetter(0), itemgetter(2), itemgetter(3)
 _CANDIDATE, _VALUES = itemgetter(slice(3)), itemgetter(slice(4, None))
 _STORED_STAMP = "split_part(digest, ',', 2)"
+_LONG, _MOST_GAPS = 100, 32  # each row of a range is compared with each gap
 
 
 class PostgreSQLKeys(Keys):
@@ -52,6 +53,17 @@ class PostgreSQLKeys(Keys):
             f"{self.name}_{n}": _array([key[n] for key in keys], column)
             for n, column in enumerate(self.columns)
         }
+
+    def as_range(self, keys: Collection[Key]) -> Params | None:
+        """The parameters for `_in_range`, if the keys are nearly consecutive integers."""
+        if self.composite or not isinstance(self.columns[0].type, Integer) or len(keys) < _LONG:
+            return None
+        span = range(min(keys), max(keys) + 1)
+        missing = span.stop - span.start - len(keys)
+        if missing > _MOST_GAPS:
+            return None
+        gaps = [key for key in span if key not in keys] if missing else []
+        return {"first": span[0], "last": span[-1], "gaps": _array(gaps, self.columns[0])}
 
     def fold(self, rows: Sequence[DriverRow]) -> Sequence[DriverRow]:
         if self.driver.driver == "psycopg2":  # whose binary values can't be hashed
@@ -119,16 +131,24 @@ class PostgreSQLOps(LedgerOps):
         terms = self.terms
         if terms.clears_time:  # RETURNING would give the new value
             return super().settle_unchanged(tx, keys, params)
+        if bounds := self.keys.as_range(keys):  # one descent of each index, not one for each key
+            rows, entries = _in_range(terms.key_columns[0]), _in_range("key_1")
+        else:
+            rows, entries, bounds = self.among, self.among_entries, self.keys.bind(keys)
+        write = f"UPDATE {terms.table} SET {terms.set_mark}"
+        if terms.set_mark is None:
+            write = f"DELETE FROM {terms.table}"
         # Rows and entries are compared by a sum of 64-bit hashes, which spares each a look-up.
         query = (
-            f"WITH marked AS ({self.mark_query()} RETURNING {_hash(terms.seen, terms.stamp)}), "
+            f"WITH marked AS ({write} WHERE {rows} AND {terms.markable} "
+            f"RETURNING {_hash(terms.seen, terms.stamp)}), "
             "total AS MATERIALIZED (SELECT count(*), sum(hash) FROM marked), "
-            f"deleted AS (DELETE FROM {terms.ledger} WHERE {self.among_entries} AND {terms.held} "
+            f"deleted AS (DELETE FROM {terms.ledger} WHERE {entries} AND {terms.held} "
             # This also has every row locked before any entry is.
             f"AND (SELECT count FROM total) = :count RETURNING {_hash('seen', _STORED_STAMP)}) "
             "SELECT count(*) = :count AND sum(hash) = (SELECT sum FROM total) FROM deleted"
         )
-        return bool(tx.scalar(query, params | self.keys.bind(keys) | {"count": len(keys)}))
+        return bool(tx.scalar(query, params | bounds | {"count": len(keys)}))
 
     def order_by(self, scan: Scan) -> str:
         # The planner does not see that a column which IS NULL is the same in every row.
@@ -151,6 +171,13 @@ class PostgreSQLOps(LedgerOps):
             "error = coalesce(excluded.error, _entry.error)",
             columns | self.keys.bind(columns["key"]),
         )
+
+
+def _in_range(column: str) -> str:
+    return (
+        f"{column} BETWEEN CAST(:first AS bigint) AND CAST(:last AS bigint) "
+        f"AND {column} <> ALL(CAST(:gaps AS bigint[]))"
+    )
 
 
 def _hash(seen: str, stamp: str) -> str:
