@@ -44,6 +44,7 @@ class Lane(NamedTuple):
     after: Value = None
     before: Value = None
     most: float = math.inf  # how many rows it had at most, when it was cut
+    inclusive: bool = False  # the level `after` is part of it
 
     @property
     def sorts(self) -> bool:
@@ -110,15 +111,16 @@ class Lanes:
         ahead = max(rows, self._reach)
         nth = functools.partial(sql.ops.nth, scan, rank.level, rank.direction())
         query = f"SELECT {nth('1', '0')}, {nth(':limit', ':offset')}"
-        ((first, last),) = tx.rows(query, lane.params | {"limit": ahead, "offset": ahead - 1})
+        ((first, last),) = tx.rows(query, lane.params | {"limit": ahead + 1, "offset": ahead})
         self.probes += 1
         self._reach *= 2  # so that a million levels with nothing due take few steps
         span = lane._replace(shape=Shape.SPAN, before=last, most=ahead)
-        if last is None or last == lane.after:
+        if last is None or (last == lane.after and not lane.inclusive):
             nulls = [Lane(Shape.UNCUT, (*levels, None))] if rank.column.nullable else []
             return [span._replace(before=None), *nulls]
-        rest = [Lane(Shape.UNCUT, (*levels, last)), lane._replace(after=last)]
-        return rest if first == last else [span, *rest]
+        if first == last:
+            return [Lane(Shape.UNCUT, (*levels, last)), lane._replace(after=last, inclusive=False)]
+        return [span, lane._replace(after=last, inclusive=True)]
 
 
 def condition_of(sql: Sql, lane: Lane) -> str:
@@ -131,7 +133,8 @@ def condition_of(sql: Sql, lane: Lane) -> str:
     if lane.shape in (Shape.UNCUT, Shape.SPAN):
         rank = ranks[len(lane.levels)]
         parts.append(f"{rank.sql} IS NOT NULL")
-        parts += [] if lane.after is None else [rank.compared(">", ":after")]
+        later = ">=" if lane.inclusive else ">"
+        parts += [] if lane.after is None else [rank.compared(later, ":after")]
         parts += [] if lane.before is None else [rank.compared("<", ":before")]
     if lane.shape is Shape.UNTIMED and schedule:
         parts.append(f"{schedule.sql} IS NULL")

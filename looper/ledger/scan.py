@@ -101,7 +101,8 @@ class Scanner:
         began = time.monotonic()
         page = sql.ops.claim_page(tx, self._scan(sql), params | self._lane_params(), room)
         self._note_cost(began, found=bool(page.keys))
-        self._read_all = len(page.keys) < room.rows and not page.trimmed
+        has_more = room.rows == len(page.keys) < self._lanes.first.most
+        self._read_all = not (has_more or page.trimmed)
         self._advance(page)
         return page
 

@@ -34,7 +34,7 @@ class Rank:
     def compared(self, operator: str, level: str) -> str:
         """SQL that compares the column with a level. `>` means later in the order."""
         if self.descending:
-            operator = {"<": ">", ">": "<"}.get(operator, operator)
+            operator = operator.translate(str.maketrans("<>", "><"))
         return f"{self.sql} {operator} {self._times.stored(level) if self._times else level}"
 
     def direction(self, *, backwards: bool = False) -> str:
