@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from looper.table.delivered import Clear as Clear
     from looper.table.delivered import Delete as Delete
     from looper.table.delivered import Flag as Flag
+    from looper.table.limit import Limit as Limit
     from looper.tasks.at import AtError as AtError
     from looper.tasks.offloading import offload as offload
     from looper.tasks.registry import task as task
@@ -50,6 +51,7 @@ _HOMES = {
     "Failure": "ledger.reports",
     "Flag": "table.delivered",
     "GiveUp": "errors",
+    "Limit": "table.limit",
     "Looper": "loop",
     "LooperError": "errors",
     "Outbox": "outbox",

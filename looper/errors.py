@@ -1,6 +1,9 @@
 """The exceptions that Looper raises, and the two that handlers raise to steer it."""
 
 from datetime import datetime, timedelta
+from typing import Literal
+
+Scope = Literal["row", "group", "all"]
 
 
 class LooperError(Exception):
@@ -22,9 +25,15 @@ class Postpone(Exception):
         when: Seconds or a `timedelta` from now, or a `datetime`. A naive one is read in the
             outbox's time zone. Unless it is counted, the wait is at least 0.1 s.
         count: Spend an attempt, so that a row which is always postponed is parked in the end.
+        scope: `"group"` also holds the row's group until then, and `"all"` the whole outbox, on
+            every host.
     """
 
-    def __init__(self, when: float | timedelta | datetime, *, count: bool = False) -> None:
+    def __init__(
+        self, when: float | timedelta | datetime, *, count: bool = False, scope: Scope = "row"
+    ) -> None:
+        if scope not in ("row", "group", "all"):
+            raise ConfigError(f"scope must be 'row', 'group' or 'all', not {scope!r}")
         if isinstance(when, timedelta):
             when = when.total_seconds()
         if not isinstance(when, datetime | int | float) or (
@@ -33,7 +42,7 @@ class Postpone(Exception):
             raise ConfigError(f"Postpone takes seconds, a timedelta or a datetime, not {when!r}")
         super().__init__(when)
         self.when: float | datetime = when
-        self.count = count
+        self.count, self.scope = count, scope
 
 
 class GiveUp(Exception):

@@ -16,7 +16,7 @@ from looper.errors import ConfigError
 from looper.ledger import names, reports
 from looper.ledger.ledger import Ledger
 from looper.ledger.reports import Failure, Status
-from looper.ledger.schema import ledger_table
+from looper.ledger.schema import flow_table, ledger_table
 from looper.table import columns
 from looper.table.spec import R, Spec
 
@@ -39,6 +39,10 @@ class Outbox(Spec[R]):
         timezone: The zone of times that are stored without one, as a name or an offset. By
             default, the one that the column's default shows.
         version: A row runs again if, and only if, this column changed since it was claimed.
+        group_by: The column or columns that put rows in groups, which take turns.
+        in_order: A group's rows run one at a time, and none overtakes one that has failed.
+        limit: A `Limit` on the whole outbox, across all hosts.
+        group_limit: A `Limit` on each group.
         lease: How long after its worker's death a row is given to another. At least 0.5 s.
         max_attempts: How often a row is tried before it is parked.
         backoff: The waits between attempts. By default they double from 5 s to 6 hours.
@@ -73,7 +77,9 @@ class Outbox(Spec[R]):
         keys = columns.key_columns(self, table, columns.unique_keys(table))
         mark = columns.mark_name(columns.mark_column(self, table))
         name = names.name_in_metadata(table.metadata, table, mark)
-        return ledger_table(metadata, name, table, table.schema, keys)
+        if self.gated:
+            flow_table(metadata, table.schema)
+        return ledger_table(metadata, name, table, table.schema, keys, self)
 
 
 def as_outbox(table: UserRow) -> Outbox[UserRow]:

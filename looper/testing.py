@@ -18,7 +18,7 @@ from looper.db.borrowed import BorrowedConnection
 from looper.db.resolve import source_of
 from looper.db.transaction import ORDINARY
 from looper.db.types import UserRow
-from looper.delivery.claim import Claim
+from looper.delivery.claim import Claim, Claims
 from looper.delivery.helper import take
 from looper.delivery.holder import Counts, Holder
 from looper.delivery.outcome import instant_of
@@ -32,7 +32,7 @@ from looper.worker.worker import Worker
 def drain(
     worker: Worker, *, db: object = None, now: datetime | None = None, raise_errors: bool = True
 ) -> Counts:
-    """Deliver the rows that are due, on this thread, and return the counts.
+    """Deliver the rows that are due, on this thread, and return the counts. Rates don't apply.
 
     Args:
         worker: The worker to run. Its `on_start`, `on_stop` and `on_failure` hooks are called.
@@ -54,8 +54,8 @@ def drain(
         if not _in_event_loop():  # an async test's own loop is busy calling us
             control_of(worker).event_loop = _Inline()
         control = stack.enter_context(lifecycle(worker, signals=False))
-        while worker.running and (claims := scope.run(take, holder, 1)):
-            error = run.deliver(claims[0], control)
+        while worker.running and (claims := scope.run(take, holder, run.batch_size or 1)):
+            error = run.deliver(claims if run.batch_size else claims[0], control)
             if error and raise_errors and not isinstance(error, GiveUp | Postpone):
                 raise error
         return holder.counts()
@@ -67,17 +67,21 @@ class _Run:
     def __init__(self, worker: Worker, bind: Engine | Connection) -> None:
         self._worker = worker
         self._handler: Handler = replace(handler_of(worker), source=source_of(bind.engine))
+        self.batch_size = self._handler.batch_size
         self._now: float | None = None
         self._error: BaseException | None = None
         self.transactor = BorrowedConnection(bind, lambda: self._now or time.time())
 
     def open(self, now: datetime | None) -> Holder:
         self._worker._prepare(self.transactor, ORDINARY)
-        holder = Holder(self.transactor, outbox_of(self._worker), self)
+        holder = Holder(self.transactor, outbox_of(self._worker), self, paced=False)
+        holder.lends_batches = bool(self.batch_size)
         self._now = None if now is None else instant_of(now, holder.ledger)
         return holder
 
-    def deliver(self, claim: Claim[UserRow], control: Control) -> BaseException | None:
+    def deliver(
+        self, claim: Claim[UserRow] | Claims[UserRow], control: Control
+    ) -> BaseException | None:
         """Returns the exception, if the attempt failed."""
         self._error = None
         with contextlib.suppress(Exception, SystemExit, asyncio.CancelledError), claim as row:

@@ -26,10 +26,16 @@ from looper.errors import LooperError
 if TYPE_CHECKING:
     from looper.db.transaction import Transaction
     from looper.db.types import Key
+    from looper.ledger.flow.report import Held
     from looper.ledger.ledger import Ledger
     from looper.ledger.reports import Failure
 
 _KEYS_SHOWN = 10
+_REASONS = {
+    "hold": "postponed by a handler",
+    "rate": "at its rate",
+    "limit": "at its running limit",
+}
 
 
 @click.group()
@@ -48,22 +54,29 @@ table.add_command(suggest)
 @with_table
 @json_option
 def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
-    """Show counts, lag, who holds what, and a missing index."""
+    """Show counts, lag, who holds what, what is held back, and a missing index."""
     from looper.ledger import reports
+    from looper.ledger.flow import report
 
-    ledger, counts, holders = NamedTable(words, described, keys=False).inspect(
-        lambda ledger, tx: (ledger, vars(reports.status(ledger, tx)), reports.holders(ledger, tx))
-    )
-    index = None if ledger.target.indexes.sufficient else f"{ledger.target.index_ddl()};"
-    if as_json:
-        return say_json(
-            {"table": ledger.label, **counts, "holders": holders, "missing_index": index}
+    ledger, counts, holders, held = NamedTable(words, described, keys=False).inspect(
+        lambda ledger, tx: (
+            ledger,
+            vars(reports.status(ledger, tx)),
+            reports.holders(ledger, tx),
+            report.held(ledger, tx),
         )
+    )
+    index = (missing := ledger.target.index_ddl(only_missing=True)) and f"{missing};"
+    if as_json:
+        more = {"holders": holders, "held": list(map(vars, held)), "missing_index": index or None}
+        return say_json({"table": ledger.label, **counts, **more})
     say(ledger.label)
     say_fields([*(counts | {"lag": span(counts["lag"])}).items()])
     for holder, keys in holders.items():
-        more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
-        say_fields([("held by", f"{holder}: {' '.join(map(_text, keys[:_KEYS_SHOWN]))}{more}")])
+        rest = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
+        say_fields([("held by", f"{holder}: {' '.join(map(_text, keys[:_KEYS_SHOWN]))}{rest}")])
+    for each in held:
+        say_fields([("held back", _why_held(each))])
     if index:
         say(f"The index is missing, so each poll reads the whole table. Run:\n  {index}")
 
@@ -141,10 +154,16 @@ def schema(words: Sequence[str], as_json: bool, **described: Given) -> None:
     if as_json:
         return say_json(ddl | {"trigger": trigger})
     click.echo(f"-- The ledger. A worker creates it if it may.\n{ddl['ledger']};\n")
-    known = " The table has one that serves already." if target.indexes.sufficient else ""
+    known = "" if target.index_ddl(only_missing=True) else " The table has one that serves already."
     click.echo(f"-- The index that finds due rows.{known}\n{ddl['index']};")
     if trigger:
         click.echo(f"\n-- Optional: wakes workers as soon as a row arrives.\n{trigger};")
+
+
+def _why_held(held: "Held") -> str:
+    what = "all rows" if held.group is None else f"group {one_line(log.clean(held.group))}"
+    why = _REASONS.get(held.reason) or f"behind {held.reason} row {_text(held.key)}"
+    return f"{what}: {why}" + ("" if held.seconds is None else f", for {span(held.seconds)}")
 
 
 def _text(key: "Key") -> str:

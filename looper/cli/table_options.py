@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import click
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from looper.db.types import UserRow, Value
     from looper.outbox import Outbox
     from looper.table.delivered import Delivered
+    from looper.table.limit import Limit
 
 Given = str | bool | tuple[str, ...] | None  # the value of an option
 
@@ -36,10 +37,17 @@ _DESCRIBING = {
     "order_by": ("COLUMNS", "The order of due rows, as in 'priority desc, id'."),
     "key": ("COLUMNS", "Those of a unique index, with commas, if there is no primary key."),
     "version": ("COLUMN", "The column whose change makes a row run again."),
+    "group_by": ("COLUMNS", "Those that put rows in groups, with commas."),
+    "in_order": (None, "A group's rows run one at a time, in order."),
+    "outbox_limit": (
+        "TERMS",
+        "The outbox's limit, as in 'running=100, rate=14, per=1, name=mail'.",
+    ),
+    "group_limit": ("TERMS", "Each group's limit."),
     "where": ("SQL", "Only rows that match."),
     "timezone": ("ZONE", "The zone of times that are stored without one."),
 }
-_REPEATABLE = ("pending", "running", "order_by", "key")
+_REPEATABLE = ("pending", "running", "order_by", "key", "group_by")
 _CONSTANTS = {"NULL": None, "None": None, "True": True, "False": False}
 _REMEDY_IN_PYTHON = re.compile(r"(Outbox|Flag|Delete|Clear)\(|Flag's|null_is_due|order_by|key=")
 _AS_OPTIONS = (
@@ -83,6 +91,10 @@ def described(given: Mapping[str, "Value"]) -> tuple["Outbox[UserRow]", str]:
         where=given.get("where"),
         timezone=given.get("timezone"),
         version=given.get("version"),
+        group_by=given.get("group_by"),
+        in_order="in_order" in given,
+        limit=_limit(given.get("outbox_limit")),
+        group_limit=_limit(given.get("group_limit")),
     )
     return outbox, db
 
@@ -106,6 +118,27 @@ def _delivered(given: Mapping[str, "Value"]) -> "Delivered | None":
     if "delete" in given:
         return Delete()
     return Clear() if "clear" in given else None
+
+
+def _limit(text: str | None) -> "Limit | None":
+    from looper.table.limit import Limit
+
+    if text is None:
+        return None
+    kinds: dict[str, Callable[[str], Value]] = {
+        "running": int,
+        "rate": float,
+        "per": float,
+        "name": str,
+    }
+    try:
+        pairs = (part.split("=", 1) for part in text.split(","))
+        terms = {name.strip(): kinds[name.strip()](value.strip()) for name, value in pairs}
+    except (KeyError, ValueError):
+        raise click.UsageError(
+            f"a limit is written as 'running=100, rate=14, per=1, name=mail', not {text!r}"
+        ) from None
+    return Limit(**terms)
 
 
 def _flag_value(text: str) -> "Value":

@@ -83,7 +83,10 @@ def changes(tx: Transaction, table: Table, *, temporary: bool = False) -> list[s
             statements += catalog.change_column(column)
     known = {index.name for index in found.indexes}
     missing = [index for index in table.indexes if index.name not in known]
-    return statements + sorted(map(catalog.create_index, missing))
+    statements += sorted(map(catalog.create_index, missing))
+    if statements and temporary and catalog.ddl_commits:
+        return catalog.create_table(table, temporary=True)  # which hides the one that is there
+    return statements
 
 
 def _holds(actual: UserType, wanted: UserType, driver: Dialect) -> bool:
@@ -98,7 +101,8 @@ def _holds(actual: UserType, wanted: UserType, driver: Dialect) -> bool:
         return False
     if isinstance(actual, String) and isinstance(wanted, String):
         long_enough = actual.length is None or actual.length >= (wanted.length or float("inf"))
-        return long_enough and actual.collation == wanted.collation
+        collation = getattr(wanted.dialect_impl(driver), "collation", None)
+        return long_enough and actual.collation == collation
     return (
         not isinstance(wanted, DateTime | Numeric)
         and isinstance(actual, type(wanted))

@@ -3,8 +3,9 @@
 import os
 import time
 import weakref
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from looper.db.internals import state_of
 from looper.db.types import Key, UserRow
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
     from looper.delivery.session import ClaimSession
 
 current: ContextVar["Attempt | None"] = ContextVar("looper_claim", default=None)
+
+
+class Ending(NamedTuple):
+    attempt: "Attempt"
+    outcome: Outcome
+    error: BaseException | None
 
 
 class Attempt:
@@ -55,6 +62,32 @@ class Attempt:
     def number(self) -> int:
         return self.lease.attempts.get(self.key, 1)
 
+    @property
+    def members(self) -> Sequence["Attempt"]:
+        """One for each of its rows."""
+        return (self,)
+
+    def may_start(self, now: float) -> bool:
+        """Whether it can start this moment, with no need to `prepare`."""
+        lease = self.lease
+        fresh = now - lease.claimed_at <= FRESH_SECONDS or self.is_fresh(now)
+        return fresh and (lease.pacer is None or lease.pacer.is_time(self.key, now))
+
+    def prepare(self, patience: float = FRESH_SECONDS) -> bool:
+        """Refresh it, and wait for its time under a rate. False if it has been given back."""
+        lease = self.lease
+        while self.refresh():
+            others = lease.waiting if self.members[0] is self else ()
+            paced = lease.pacer if self.error is None else None
+            if not (paced and (wait := paced.wait(self.key, others))):
+                return True
+            if wait > patience:
+                self.give_back()
+                break
+            time.sleep(min(wait, self.holder.ledger.spec.lease / 2))
+            lease.used_at = time.monotonic()
+        return False
+
     def is_fresh(self, now: float) -> bool:
         """Whether the row was read recently enough to start without asking the database."""
         if now - self.lease.claimed_at <= FRESH_SECONDS or self.error is not None:
@@ -88,7 +121,9 @@ class Attempt:
         if self.session is None:
             from looper.delivery.session import ClaimSession
 
-            self.session = ClaimSession(self.holder.ledger, self.lease, self.key, self.row)
+            self.session = ClaimSession(
+                self.holder, self.lease, {each.key: each.row for each in self.members}
+            )
         return self.session
 
     def discard_writes(self) -> None:
@@ -114,20 +149,27 @@ class Attempt:
         """
         if raised is None and not wait and self.ends_plainly():
             return self.holder.recorder.delivered(self.lease, self.key)
-        holder, lease, key = self.holder, self.lease, self.key
+        holder, lease = self.holder, self.lease
         if holder.pid != os.getpid():
             return None  # a forked child is unwinding its copy of the parent's stack
-        outcome, error = self._decide(raised)
-        if error is not None and outcome.kind in (Kind.FAILED, Kind.PARKED):
-            holder.recorder.failures.report(holder.ledger.public_key(key), outcome, error)
-            # Before the write, so that what the hook stores in the row isn't taken for a repair.
-            holder.events.failed(self.row, error, outcome.kind is Kind.PARKED)
-        if self.session is None and not wait:
-            return holder.recorder.submit(lease, key, outcome)
-        return self._record_now(outcome, tell_caller=wait)
+        endings = self._endings(self._decide(raised))
+        outcomes = {attempt.key: outcome for attempt, outcome, _ in endings}
+        if any(outcome is not DELIVERED for outcome in outcomes.values()):
+            self._end_turn()
+        for attempt, outcome, error in endings:
+            lease.has_holds |= outcome.hold is not None
+            if error is not None and outcome.kind in (Kind.FAILED, Kind.PARKED):
+                holder.recorder.failures.report(
+                    holder.ledger.public_key(attempt.key), outcome, error
+                )
+                # Before the write, or what the hook stores in the row would pass for a repair.
+                holder.events.failed(attempt.row, error, outcome.kind is Kind.PARKED)
+        if self.session is None and not (wait or lease.has_holds):
+            return holder.recorder.submit_all(lease, outcomes)
+        return self._record_now(outcomes, tell_caller=wait)
 
-    def _decide(self, raised: BaseException | None) -> tuple[Outcome, BaseException | None]:
-        """The outcome, and its cause. The session is left only if it has writes to commit."""
+    def _decide(self, raised: BaseException | None) -> BaseException | None:
+        """The cause of its failure, if any. The session is left only if it has writes to commit."""
         # Taken off the attempt, which the handler's locals in its traceback would refer back to.
         error, self.error = steering(raised if self.error is None else self.error), None
         if error is None and not self.released:
@@ -135,30 +177,43 @@ class Attempt:
                 if self.holder.orm and self._is_edited():
                     self.open_session()
                 if self.session is not None and self.session.has_work:
-                    return DELIVERED, None
+                    return None
             except Exception as refusal:
                 error = refusal
         if self.session is not None and error is not None:
             error = self.session.excuse(error, nested=self.nested)
         self.discard_writes()
-        if error is None:
-            return RELEASED if self.released else DELIVERED, None
-        return outcome_of(error, self.number, self.holder.ledger, self.row), error
+        return error
 
-    def _record_now(self, outcome: Outcome, *, tell_caller: bool) -> None:
-        holder = self.holder
-        if self.key not in self.lease.keys:
+    def _endings(self, error: BaseException | None) -> list[Ending]:
+        if error is None:
+            return [Ending(self, RELEASED if self.released else DELIVERED, None)]
+        return [Ending(self, outcome_of(error, self.number, self.holder.ledger, self.row), error)]
+
+    def _end_turn(self) -> None:
+        """It was not delivered, so the rows in turn behind it must not run."""
+        if turns := self.lease.turns:
+            self.holder.give_back(self.lease, turns.after.get(self.members[-1].key))
+
+    def _record_now(self, outcomes: dict[Key, Outcome], *, tell_caller: bool) -> None:
+        holder, lease = self.holder, self.lease
+        if self.key not in lease.keys:
             return self.discard_writes()  # its lease was let lapse
-        result = holder.recorder.record_now(self.lease, self.key, outcome, self.session)
-        for error, parked in late_failures(result):
-            holder.events.failed(self.row, error, parked)
-        if result.lost and tell_caller:
-            key = holder.ledger.public_key(self.key)
-            raise ClaimLost(f"row {key!r} went to another worker; nothing was written")
-        if result.lost:
-            holder.recorder.report_lost(self.key)
+        result = holder.recorder.record_now(lease, outcomes, self.session)
+        if result.busy or result.lost or result.instead or result.stranded:
+            self._end_turn()
+        if lease.turns:
+            lease.turns.ended.update(outcomes)
+        rows = {each.key: each.row for each in self.members}
+        for key, error, parked in late_failures(result):
+            holder.events.failed(rows[key], error, parked)
+        for key in result.lost:
+            if tell_caller:
+                name = holder.ledger.public_key(key)
+                raise ClaimLost(f"row {name!r} went to another worker; nothing was written")
+            holder.recorder.report_lost(key)
         if result.errors and tell_caller:
-            raise result.errors.pop(self.key)
+            raise result.errors.popitem()[1]
         return None
 
     def _is_edited(self) -> bool:

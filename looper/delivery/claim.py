@@ -1,6 +1,7 @@
 """A claim on one row: the right to deliver it, and the duty to say how that went."""
 
 import enum
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from looper.db.types import UserRow, Value
 from looper.delivery.attempt import Attempt, current
+from looper.delivery.batch import Batch
 from looper.delivery.outcome import steering
 from looper.errors import ClaimLost, GiveUp, LooperError, Postpone
 
@@ -35,9 +37,10 @@ class Claim(Generic[R]):
 
     _trouble: Exception | None = None  # from settling this claim, or one inside its block
 
-    def __init__(self, attempt: Attempt, *, running: bool = False) -> None:
+    def __init__(self, attempt: Attempt, *, within: Attempt | None = None) -> None:
         self._attempt = attempt
-        self._phase = _Phase.RUNNING if running else _Phase.NEW
+        self._whole = within or attempt  # what has the session: itself, or its batch
+        self._phase = _Phase.RUNNING if within else _Phase.NEW
 
     @property
     def key(self) -> Value:
@@ -54,7 +57,7 @@ class Claim(Generic[R]):
         """A Session whose writes commit together with the delivered mark, or not at all."""
         if self._phase is not _Phase.RUNNING:
             raise LooperError("claim.session is only available inside `with claim`")
-        session = self._attempt.open_session()
+        session = self._whole.open_session()
         session.used = True
         return session
 
@@ -80,8 +83,12 @@ class Claim(Generic[R]):
 
     def ready(self) -> bool:
         """Whether the row can still be run. One that has waited over 100 ms is read again."""
-        if self._phase is _Phase.NEW and not self._attempt.refresh():
-            self._phase = _Phase.LOST
+        attempt = self._attempt
+        if self._phase is _Phase.NEW:
+            if attempt.lease.pacer and attempt.lease.pacer.is_far_off(attempt.key):
+                attempt.give_back()
+            if not attempt.refresh():
+                self._phase = _Phase.LOST
         return self._phase is not _Phase.LOST
 
     def __enter__(self) -> R:
@@ -90,7 +97,9 @@ class Claim(Generic[R]):
             raise LooperError("a claim can be entered only once, in the process that made it")
         if holder.source:
             holder.source.before_attempt()
-        if not (self.ready() and attempt.start()):
+        if attempt.lease.turns and not attempt.lease.turns.is_next(attempt.key):
+            attempt.give_back()  # it would overtake a row of its group
+        if not (self.ready() and attempt.prepare(math.inf) and attempt.start()):
             raise ClaimLost(f"row {self.key!r} is no longer due, or is no longer held")
         self._phase = _Phase.RUNNING
         if holder.ledger.target.rows.lazy:
@@ -139,15 +148,57 @@ class Claim(Generic[R]):
 
 
 class Claims(list[Claim[R]]):
-    """A list of claims. Iterating skips those whose row has stopped being due."""
+    """A list of claims. Iterating skips those whose row has stopped being due.
+
+    `with claims as rows:` runs them as one batch. It has the rows of one group, and fewer if they
+    have failed before. The others are given back.
+    """
+
+    limit = 1
+    _batch: Claim[list[R]] | None = None
 
     def __iter__(self) -> Iterator[Claim[R]]:
         return filter(Claim.ready, super().__iter__())
 
+    def __enter__(self) -> list[R]:
+        if not (new := [claim for claim in self[:] if claim._phase is _Phase.NEW]):
+            return []
+        attempts = [claim._attempt for claim in new]
+        groups, attempts[0].holder.lends_batches = attempts[0].lease.groups, True
+        group = groups.get(attempts[0].key)
+        batch = Batch.first_of((a for a in attempts if groups.get(a.key) == group), self.limit)
+        for attempt in set(attempts).difference(batch.members):
+            attempt.give_back()
+        whole: Claim[list[R]] = Claim(batch)
+        try:
+            rows = whole.__enter__()
+        except ClaimLost:
+            return []
+        self._batch, members = whole, set(batch.members)
+        for claim in new:
+            claim._phase = _Phase.RUNNING if claim._attempt in members else _Phase.LOST
+            claim._whole = batch
+        return rows
 
-def current_claim() -> Claim[UserRow]:
-    """Return the claim of the row being delivered, from a handler or inside `with claim`."""
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        whole, self._batch = self._batch, None
+        if whole is None:
+            return isinstance(steering(error), Postpone | GiveUp)
+        for claim in self[:]:
+            if claim._phase is _Phase.RUNNING:
+                claim._phase = _Phase.ENDED
+        return whole.__exit__(kind, error, traceback)
+
+
+def current_claim(row: UserRow = None) -> Claim[UserRow]:
+    """Return the claim of the row being delivered, from a handler or inside `with claim`.
+
+    Args:
+        row: In a batch, the row whose own claim is wanted. Without it, the claim is the batch's.
+    """
     attempt = current.get()
     if attempt is None:
         raise LooperError("current_claim() only works during a delivery")
-    return attempt.claim if isinstance(attempt.claim, Claim) else Claim(attempt, running=True)
+    if row is not None and isinstance(attempt, Batch):
+        return Claim(attempt.member_for(row), within=attempt)
+    return attempt.claim if isinstance(attempt.claim, Claim) else Claim(attempt, within=attempt)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import threading
+import time
 from typing import TypeVar, overload
 
 from sqlalchemy import Engine, Row, Table, event
@@ -19,6 +21,7 @@ from looper.delivery.attempt import Attempt
 from looper.delivery.claim import Claim, Claims
 from looper.delivery.holder import Holder
 from looper.errors import LooperError
+from looper.ledger.admission import Capacity
 from looper.ledger.draft import Demand
 from looper.table.columns import declared_table
 from looper.table.conditions import where_sql
@@ -48,7 +51,8 @@ def next_for_delivery(db: Database, table: object, *, limit: int = 1) -> Claims[
         limit: The most rows to claim, up to 10,000.
 
     Returns:
-        A list of `Claim`s. It is empty only if no due row is free.
+        A list of `Claim`s. It is empty only if no due row is free, or none may start. For a
+        rate, it first waits up to a `lease`.
     """
     options.count("limit", limit, most=MAX_LIMIT)
     spec = table if isinstance(table, Spec) else _default_spec(table)
@@ -70,13 +74,17 @@ def take(holder: Holder, limit: int) -> Claims[UserRow]:
     search = holder.search
     with contextlib.suppress(Busy):
         search.tidy(_NO_WAIT)
+    groups = 1 if holder.lends_batches else math.inf
+    capacity = Capacity(groups=groups, run=limit, rows_in_call=limit)
+    wait_until = time.monotonic() + holder.ledger.spec.lease
     while True:
         if holder.gave_back:
             holder.sync()
         suspect = bool(search.suspects)
-        batch, rows = holder.claim(Demand(limit, thorough=True, suspect=suspect))
+        batch, rows = holder.claim(Demand(limit, thorough=True, suspect=suspect, capacity=capacity))
         holder.outage.passed("claim")
         claims: Claims[UserRow] = Claims()
+        claims.limit = limit
         for attempt in [Attempt(holder, *row) for row in rows]:
             if search.suspects and not suspect:
                 attempt.give_back()  # a script that makes one call would never get round to them
@@ -86,7 +94,9 @@ def take(holder: Holder, limit: int) -> Claims[UserRow]:
                 attempt.finish(None)
                 holder.gave_back = True
         more = batch.keys or batch.filled or search.suspects or suspect or holder.gave_back
-        if claims or not more:
+        if not (claims or more) and batch.admission.paced_until <= wait_until:
+            time.sleep(max(batch.admission.paced_until - time.monotonic(), 0))
+        elif claims or not more:
             if holder.gave_back:
                 holder.sync()
             return claims

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import itertools
+import math
 import os
 import sys
 import threading
@@ -14,17 +15,21 @@ from typing import TypeAlias
 from looper import forks, log
 from looper.db.outage import Outage
 from looper.db.resolve import source_of
-from looper.db.transaction import ORDINARY, Deadline
+from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.db.transactor import Transactor
 from looper.db.types import Key, UserRow
 from looper.delivery.leases import Lease, Leases, Reading
+from looper.delivery.pacer import Pacer
 from looper.delivery.recorder import Events, Recorder
 from looper.ledger.claim import claim_batch
 from looper.ledger.draft import ClaimedBatch, Demand
+from looper.ledger.gated import GatedSearch, LimitedSearch
+from looper.ledger.groups.search import GroupSearch
 from looper.ledger.ledger import Ledger
 from looper.ledger.line import LineSearch
 from looper.ledger.outcome import RELEASED, Kind
 from looper.ledger.renew import reread
+from looper.ledger.search import Search
 from looper.table.rows import UnreadableRow
 from looper.table.spec import Spec
 
@@ -54,6 +59,7 @@ class Holder:
 
     Args:
         lends: The rows go to the application, which may never get round to them.
+        paced: Keep to the rates.
     """
 
     def __init__(
@@ -64,35 +70,54 @@ class Holder:
         *,
         outage: Outage | None = None,
         lends: bool = False,
+        paced: bool = True,
         deadline: Deadline = ORDINARY,
     ) -> None:
-        self.events, self._lends = events, lends
+        self.events, self._lends, self._paced = events, lends, paced
         self.leases = Leases()
         self.ledger = Ledger(transactor, spec, held=self.leases.held, deadline=deadline)
-        self.search = LineSearch(self.ledger)
+        self.search = self._new_search()
         self.outage = outage or Outage(self.ledger.label)
         self.recorder = Recorder(self.search, self.leases, self.outage, events)
         self.source = source_of(transactor.engine)
         self.orm = spec.mapper is not None
         self.gave_back = False  # a row was given back since the last `sync`
+        self.lends_batches = False  # the application has taken a whole list as one
         self.pid = os.getpid()
         self._lock = threading.Lock()
         self._rereading = threading.Lock()
         self._running = False
 
+    def _new_search(self) -> Search:
+        if not self.ledger.spec.gated:
+            return LineSearch(self.ledger)
+        kind = GroupSearch if self.ledger.spec.grouped else LimitedSearch
+        return kind(self.ledger, paced=self._paced)
+
+    def change_spec(self, spec: Spec[UserRow], deadline: Deadline) -> None:
+        """Go on with other options. No claim may be under way, and no row may be waiting."""
+        self.ledger.change_spec(spec, deadline)
+        self.search = self.recorder.search = self._new_search()
+
     def counts(self) -> Counts:
         return Counts(**{name: self.recorder.counts[Kind(name)] for name in vars(Counts())})
 
     def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
+        began = time.monotonic()
         batch = claim_batch(self.search, demand, self._abandon)
         lease = self._hold(batch)
+        if began < self.leases.distrusted_at:
+            lease.claimed_at = -math.inf
+        if batch.admission.starts and isinstance(self.search, GatedSearch):
+            lease.pacer = Pacer(self.search.gate, batch.admission, self.outage, lends=self._lends)
         return batch, list(zip(itertools.repeat(lease), batch.keys, batch.rows))
 
     def give_back(self, lease: Lease, key: Key) -> None:
-        """Release a row, unless it has started. Safe in a finalizer."""
-        if lease.waiting.pop(key, False):
+        """Release a row and those in turn behind it, unless it has started. Safe in a finalizer."""
+        while lease.waiting.pop(key, False):
             self.gave_back = True
             self.recorder.submit(lease, key, RELEASED)
+            key = lease.turns and lease.turns.after.get(key)
 
     def _abandon(self, batch: ClaimedBatch) -> None:
         self._give_back_waiting(self._hold(batch))
@@ -112,7 +137,7 @@ class Holder:
             stale = (k for k in list(lease.waiting) if k != key and not _is_fresh(lease, k))
             keys = [key, *itertools.islice(stale, max(_LEAST_REREAD, 2 * used))]
             try:
-                work = functools.partial(reread, self.ledger, lease.token, keys)
+                work = functools.partial(self._still_runnable, lease, keys)
                 rows = lease.scope.run(self.ledger.run, work)
             except Exception as error:
                 self.outage.failed("claim", error)
@@ -124,6 +149,12 @@ class Holder:
                 unusable = isinstance(row, UnreadableRow | None)
                 fresh[each] = Reading(now, None if unusable else present(row))
             lease.readings = fresh
+
+    def _still_runnable(self, lease: Lease, keys: list[Key], tx: Transaction) -> dict[Key, UserRow]:
+        rows = reread(self.ledger, lease.token, keys, tx)
+        for key in list(self.search.holds.barred(tx, rows.keys(), lease.groups)):
+            del rows[key]
+        return rows
 
     def sync(self) -> bool:
         """Give the outcomes submitted so far one try. False if that is taking long."""

@@ -1,6 +1,7 @@
 """The rows that this process holds, from their claim until they are settled."""
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Collection
@@ -10,6 +11,8 @@ from looper.db import scope
 from looper.db.outage import Outage
 from looper.db.transaction import Deadline
 from looper.db.types import Key, UserRow
+from looper.delivery.pacer import Pacer
+from looper.delivery.turns import Turns
 from looper.ledger.draft import ClaimedBatch
 from looper.ledger.ledger import Held, Ledger
 from looper.ledger.renew import renew
@@ -41,6 +44,10 @@ class Lease:
         self.delivered: list[Key] = []
         self.announced = False  # the recorder has been told of its inbox
         self.doubtful = False  # an outcome may have been committed though its commit failed
+        self.groups, self.share = batch.admission.groups, batch.admission.share
+        self.pacer: Pacer | None = None  # under a rate
+        self.turns = Turns.of(batch, self.keys)
+        self.has_holds = False  # some outcome holds a group, or the outbox
         self.claimed_at = self.renewed_at = self.used_at = time.monotonic()
 
 
@@ -50,6 +57,7 @@ class Leases:
     def __init__(self) -> None:
         self._leases: dict[int, Lease] = {}
         self._lock = threading.Lock()
+        self.distrusted_at = -math.inf
 
     def __bool__(self) -> bool:
         return bool(self._leases)
@@ -83,7 +91,19 @@ class Leases:
     def grant(self, lease: Lease) -> Grant:
         witness = lease.witness
         waits = witness is not None and any(witness.key in each.waiting for each in self.all())
-        return Grant(lease.token, witness, waits)
+        return Grant(lease.token, witness, waits, lease.turns)
+
+    def waiting_in_turn(self) -> int:
+        """How many rows that go in turn have been handed to slots, and have not started."""
+        return sum(
+            len(lease.waiting) for lease in self.all() if lease.turns and lease.turns.handed_out
+        )
+
+    def distrust(self) -> None:
+        """Have every row that has not started be read again first."""
+        self.distrusted_at = time.monotonic()
+        for lease in self.all():
+            lease.claimed_at, lease.readings = -math.inf, {}
 
     def let_lapse(self) -> None:
         """Stop renewing, and forget every row. Other workers will recover them."""

@@ -7,7 +7,7 @@ from looper.db import instants
 from looper.db.types import UserRow
 from looper.errors import ConfigError, GiveUp, Postpone
 from looper.ledger.ledger import Ledger
-from looper.ledger.outcome import Kind, Outcome
+from looper.ledger.outcome import Hold, Kind, Outcome
 from looper.table.zones import local_zone
 
 
@@ -15,17 +15,25 @@ def outcome_of(error: BaseException, attempt: int, ledger: Ledger, row: UserRow)
     """`row` is None if it could not be read."""
     spec = ledger.spec if row is None else ledger.spec.retries_for(row)
     last = attempt >= spec.max_attempts
-    if isinstance(error, Postpone) and not (error.count and last):
-        attempts = attempt if error.count else attempt - 1
-        if not isinstance(error.when, datetime):
-            return Outcome(Kind.POSTPONED, attempts, delay=error.when)
+    hold = None
+    if isinstance(error, Postpone):
         try:
-            return Outcome(Kind.POSTPONED, attempts, until=instant_of(error.when, ledger))
+            delay, until = _wait_of(error, ledger)
         except ConfigError as ambiguous:
             error = ambiguous
+        else:
+            hold = None if error.scope == "row" else Hold(error.scope == "group", delay, until)
+            if not (error.count and last):
+                attempts = attempt if error.count else attempt - 1
+                return Outcome(Kind.POSTPONED, attempts, delay, until, hold=hold)
     if last or isinstance(error, GiveUp):
-        return Outcome(Kind.PARKED, attempt, error=log.trace(error))
+        return Outcome(Kind.PARKED, attempt, error=log.trace(error), hold=hold)
     return Outcome(Kind.FAILED, attempt, delay=spec.backoff.delay(attempt), error=log.trace(error))
+
+
+def _wait_of(postpone: Postpone, ledger: Ledger) -> tuple[float, float | None]:
+    when = postpone.when
+    return (0, instant_of(when, ledger)) if isinstance(when, datetime) else (when, None)
 
 
 def instant_of(moment: datetime, ledger: Ledger) -> float:

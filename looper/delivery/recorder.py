@@ -17,7 +17,7 @@ from looper.delivery.failures import FailureLog
 from looper.delivery.leases import Lease, Leases
 from looper.delivery.sets import Work, sets_of
 from looper.errors import LooperError
-from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome
+from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome, Outcomes
 from looper.ledger.search import Search
 from looper.ledger.settle import settle
 from looper.ledger.write import Grant, SettleResult
@@ -44,13 +44,12 @@ class Events(Protocol):
 class Writes(Protocol):
     """A handler's own writes, which commit with its outcome or not at all."""
 
-    def settle(self, outcome: Outcome, grant: Grant) -> SettleResult: ...
+    def settle(self, outcomes: Outcomes, grant: Grant) -> SettleResult: ...
 
 
 class _Ending(NamedTuple):
     lease: Lease
-    key: Key
-    outcome: Outcome
+    outcomes: dict[Key, Outcome]
     writes: Writes | None = None
 
 
@@ -69,7 +68,7 @@ class Recorder:
     """Owns the outcomes that are not yet written, and the counts of those that are."""
 
     def __init__(self, search: Search, leases: Leases, outage: Outage, events: Events) -> None:
-        self._search, self._ledger, self._leases = search, search.ledger, leases
+        self.search, self._ledger, self._leases = search, search.ledger, leases
         self._outage, self._events = outage, events
         self.failures = FailureLog(search.ledger.label)
         self.counts: Counter[Kind] = Counter()
@@ -93,22 +92,25 @@ class Recorder:
             self._inbox.put(lease)
 
     def submit(self, lease: Lease, key: Key, outcome: Outcome) -> None:
-        self._inbox.put(_Ending(lease, key, outcome))
+        self._inbox.put(_Ending(lease, {key: outcome}))
+
+    def submit_all(self, lease: Lease, outcomes: dict[Key, Outcome]) -> None:
+        self._inbox.put(_Ending(lease, outcomes))
 
     def record_now(
-        self, lease: Lease, key: Key, outcome: Outcome, writes: Writes | None
+        self, lease: Lease, outcomes: dict[Key, Outcome], writes: Writes | None
     ) -> SettleResult:
-        """Write an outcome on this thread if that is quick, and else later."""
+        """Write outcomes on this thread if that is quick, and else later."""
         # Behind a lock that the caller may itself hold, each try would only wait in vain.
         deadline = Deadline(lock_wait=0 if self.put_off else 0.25, silence=5)
-        work = {lease: {key: outcome}}
-        result = lease.scope.run(self._write, work, deadline, writes)
-        if key in result.instead:
-            outcome, writes = result.instead[key], None
-            again = lease.scope.run(self._write, {lease: {key: outcome}}, deadline, None)
-            result.busy = again.busy
+        result = lease.scope.run(self._write, {lease: outcomes}, deadline, writes)
+        if result.instead:
+            outcomes, writes = outcomes | result.instead, None
+            again = lease.scope.run(self._write, {lease: dict(result.instead)}, deadline, None)
+            result.busy |= again.busy
         if result.busy:
-            self._inbox.put(_Ending(lease, key, outcome, writes))
+            later = {key: outcome for key, outcome in outcomes.items() if key in result.busy}
+            self._inbox.put(_Ending(lease, later, writes))
         return result
 
     def ask_for_a_pass(self) -> threading.Event:
@@ -145,7 +147,7 @@ class Recorder:
             if isinstance(item, Lease):
                 new[item].update(_collect(item))
             elif isinstance(item, _Ending) and item.writes is None:
-                new[item.lease][item.key] = item.outcome
+                new[item.lease].update(item.outcomes)
             elif isinstance(item, _Ending):
                 later.with_writes.append(item)
         self._write_all(new, later, contended=False)
@@ -166,7 +168,7 @@ class Recorder:
             return
         self._write_all(backlog.work, later, contended=True)
         for ending in backlog.with_writes:
-            work = {ending.lease: {ending.key: ending.outcome}}
+            work = {ending.lease: ending.outcomes}
             result = ending.lease.scope.run(self._write, work, _IN_BACKGROUND, ending.writes)
             if result.busy:
                 later.with_writes.append(ending)
@@ -191,7 +193,7 @@ class Recorder:
                     later.work[lease][key] = result.instead.get(key, outcomes[key])
         for key in result.lost:
             self.report_lost(key)
-        for error, parked in late_failures(result):
+        for _, error, parked in late_failures(result):
             self._events.failed_later(error, parked)
 
     def _write(
@@ -204,11 +206,12 @@ class Recorder:
             outcomes |= own
             grants |= dict.fromkeys(own, self._leases.grant(lease))
         try:
+            if any(lease.has_holds for lease in work):
+                outcomes = self.search.holds.provide(outcomes)
             if writes is None:
                 result = settle(self._ledger, outcomes, grants, deadline, contended=contended)
             else:
-                (key,) = outcomes
-                result = writes.settle(outcomes[key], grants[key])
+                result = writes.settle(outcomes, next(iter(grants.values())))
         except Exception as error:  # as from a listener of the application's
             result = SettleResult(busy=set(outcomes), outage=error, doubtful=True)
         if result.outage:
@@ -236,8 +239,11 @@ class Recorder:
             for outcome in unusual:
                 self.counts[outcome.kind] += 1
         self._leases.settled(lease, ended)
+        if lease.has_holds and any(outcome.hold for outcome in unusual):
+            self.search.holds.forget()
+            self._leases.distrust()
         if delays := [outcome.delay for outcome in unusual if outcome.kind is not Kind.PARKED]:
-            self._search.expect(min(delays))
+            self.search.expect(min(delays))
 
     def _as_written(
         self, lease: Lease, outcomes: dict[Key, Outcome], result: SettleResult
@@ -249,7 +255,10 @@ class Recorder:
             if key in result.lost and (lease.doubtful or outcome is RELEASED):
                 result.lost.remove(key)
             if key in result.instead:
-                self.failures.report(self._ledger.public_key(key), result.instead[key])
+                if result.instead[key] is outcome:
+                    result.unchanged.add(key)
+                else:
+                    self.failures.report(self._ledger.public_key(key), result.instead[key])
             elif key in result.stranded:
                 written[key] = Outcome(Kind.PARKED)
                 if outcome.kind is Kind.PARKED:  # that has been told of
@@ -266,13 +275,14 @@ class Recorder:
         log.warning("claim.lost", table=self._ledger.label, key=self._ledger.public_key(key))
 
 
-def late_failures(result: SettleResult) -> Iterator[tuple[BaseException, bool]]:
-    """The errors of attempts that failed only as they were recorded, and whether each parked."""
+def late_failures(result: SettleResult) -> Iterator[tuple[Key, BaseException, bool]]:
+    """The rows that failed only as they were recorded, each with why, and whether it parked."""
     for key, outcome in result.instead.items():
-        if outcome.error is not None:
-            yield result.errors.get(key) or LooperError(outcome.error), outcome.kind is Kind.PARKED
-    for reason in result.stranded.values():
-        yield LooperError(reason), True
+        if outcome.error is not None and key not in result.unchanged:
+            error = result.errors.get(key) or LooperError(outcome.error)
+            yield key, error, outcome.kind is Kind.PARKED
+    for key, reason in result.stranded.items():
+        yield key, LooperError(reason), True
 
 
 def _collect(lease: Lease) -> dict[Key, Outcome]:

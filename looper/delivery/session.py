@@ -1,6 +1,7 @@
 """`claim.session`: what is written through it commits with the outcome, or not at all."""
 
 import contextlib
+from collections.abc import Mapping
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
@@ -11,11 +12,11 @@ from looper.db.errors import Busy, ErrorKind, is_disconnect
 from looper.db.internals import state_of
 from looper.db.transaction import Transaction
 from looper.db.types import Key, UserRow
+from looper.delivery.holder import Holder
 from looper.delivery.leases import Lease
 from looper.delivery.outcome import outcome_of
 from looper.errors import LooperError, Postpone
-from looper.ledger.ledger import Ledger
-from looper.ledger.outcome import Outcome
+from looper.ledger.outcome import DELIVERED, Outcome, Outcomes
 from looper.ledger.sql import State
 from looper.ledger.write import Grant, MarkIgnored, SettleResult, is_refusal, write_outcomes
 
@@ -25,20 +26,22 @@ class ClaimSession(Session):
 
     _attaching = False
 
-    def __init__(self, ledger: Ledger, lease: Lease, key: Key, row: UserRow) -> None:
+    def __init__(self, holder: Holder, lease: Lease, rows: Mapping[Key, UserRow]) -> None:
         super().__init__(expire_on_commit=False, join_transaction_mode="create_savepoint")
-        self._ledger, self._lease, self._key, self._row = ledger, lease, key, row
+        self._holder, self._ledger, self._lease, self._rows = holder, holder.ledger, lease, rows
+        self._key = next(iter(rows))  # the only one, or a batch's first
         self._held: Connection | None = None
         self._stack = contextlib.ExitStack()  # commits the outer transaction, or rolls it back
         self._connect_error: Exception | None = None
         self.used = False  # for more than loading the row's own attributes
         lease.scope.lend_to(self)
-        # A row that the handler has put in a session of its own is that session's to save.
-        if ledger.spec.mapper is not None and row is not None and object_session(row) is None:
-            # An edit that was made already needs the transaction, for a rollback to undo it.
-            self._attaching = not state_of(row).modified
-            self.add(row)
-            self._attaching = False
+        for row in rows.values() if holder.orm else ():
+            # A row that the handler has put in a session of its own is that session's to save.
+            if row is not None and object_session(row) is None:
+                # An edit that was made already needs the transaction, for a rollback to undo it.
+                self._attaching = not state_of(row).modified
+                self.add(row)
+                self._attaching = False
 
     def _autobegin_t(self, begin: bool = False) -> SessionTransaction:
         # Most rows never use their session, and a transaction costs more than their delivery.
@@ -51,6 +54,7 @@ class ClaimSession(Session):
 
     def get_bind(self, *_: object, **__: object) -> Connection:
         if self._held is None:
+            self._wait_for_earlier()
             scope = self._lease.scope
             try:
                 transaction = self._ledger.transactor.application_transaction(scope)
@@ -59,6 +63,15 @@ class ClaimSession(Session):
                 self._connect_error = error
                 raise
         return self._held
+
+    def _wait_for_earlier(self) -> None:
+        """In order, the row before must be recorded first, and this session could lock that out."""
+        lease = self._lease
+        earlier = lease.turns.before.get(self._key) if lease.turns else None
+        if self._ledger.spec.in_order and earlier in lease.keys:
+            self._holder.sync()
+            if earlier in lease.keys:
+                raise Postpone(0)
 
     def begin(self, nested: bool = False) -> SessionTransaction:
         if not nested:
@@ -125,44 +138,54 @@ class ClaimSession(Session):
             return self._ledger.transactor.dialect.error_kind(error) is ErrorKind.BUSY
         return isinstance(error, Busy)
 
-    def settle(self, outcome: Outcome, grant: Grant) -> SettleResult:
-        """Commit the session's work with the outcome. If the row is locked, stay open."""
-        key = self._key
+    def settle(self, outcomes: Outcomes, grant: Grant) -> SettleResult:
+        """Commit the session's work with the outcomes. If a row is locked, stay open."""
         try:
             with self._lease.scope.entered():  # the flush may need it, as the handler did
-                result = self._commit_with(outcome, grant)
+                result = self._commit_with(outcomes, grant)
         except Exception as error:
             # The writes went with the transaction, and only the handler can make them again.
-            # If the commit landed after all, the entry is gone and this changes nothing.
+            # If the commit landed after all, the entries are gone and this changes nothing.
             cause = self.excuse(error)
-            attempt = self._lease.attempts.get(key, 1)
             result = SettleResult(
-                instead={key: outcome_of(cause, attempt, self._ledger, self._row)},
-                errors={key: error} if cause is error else {},
+                instead=self._undone(outcomes, cause),
+                errors=dict.fromkeys(outcomes, error) if cause is error else {},
                 doubtful=cause is not error,
             )
         if not result.busy:
             self.abandon()
         return result
 
-    def _commit_with(self, outcome: Outcome, grant: Grant) -> SettleResult:
-        ledger, key = self._ledger, self._key
+    def _undone(self, outcomes: Outcomes, cause: BaseException) -> dict[Key, Outcome]:
+        """The outcomes, now that the writes are lost. A row that had failed has failed still."""
+        attempts, ledger = self._lease.attempts, self._ledger
+        return {
+            key: outcome_of(cause, attempts.get(key, 1), ledger, self._rows[key])
+            if outcome is DELIVERED
+            else outcome
+            for key, outcome in outcomes.items()
+        }
+
+    def _commit_with(self, outcomes: Outcomes, grant: Grant) -> SettleResult:
+        ledger, grants = self._ledger, dict.fromkeys(outcomes, grant)
         tx = ledger.transactor.over(self.get_bind())
         with ledger.transactor.watching(tx):
-            if not self._lock_row(tx, grant):
-                return SettleResult(busy={key})
+            if not self._lock_rows(tx, grant):
+                return SettleResult(busy=set(outcomes))
             self.commit()
             result = SettleResult()
             try:
-                result = write_outcomes(ledger, tx, {key: outcome}, {key: grant}, own_edits=True)
+                result = write_outcomes(ledger, tx, outcomes, grants, own_edits=True)
             except (DBAPIError, MarkIgnored) as error:
-                if not is_refusal(ledger, error):
-                    raise
-                result.refuse_mark(ledger, key, error)
+                self._refuse_mark(result, error)
             if result.busy:
                 raise Busy("another transaction has locked the row")
             if not (result.lost or result.instead):
                 self._commit_all(result)
+            elif len(outcomes) > 1:  # the rest of the batch goes back with the writes
+                rest = {key: each for key, each in outcomes.items() if key not in result.lost}
+                result.instead = self._undone(rest, Postpone(0)) | result.instead
+                result.stranded.clear()
         return result
 
     def _commit_all(self, result: SettleResult) -> None:
@@ -170,38 +193,44 @@ class ClaimSession(Session):
         try:
             self._stack.close()
         except DBAPIError as error:
-            # A deferred foreign key refuses a delete only now.
-            if not (self._ledger.target.mark.deletes and is_refusal(self._ledger, error)):
+            if not self._ledger.target.mark.deletes:
                 raise
-            result.refuse_mark(self._ledger, self._key, error)
+            self._refuse_mark(result, error)  # a deferred foreign key refuses a delete only now
 
-    def _lock_row(self, tx: Transaction, grant: Grant) -> bool:
-        """Before the flush, which would wait for the lock. False if someone else has it."""
-        ledger, key = self._ledger, self._key
+    def _refuse_mark(self, result: SettleResult, error: Exception) -> None:
+        # In a batch, it is not known whose it was. All fail, until that row runs alone.
+        if len(self._rows) > 1 or not is_refusal(self._ledger, error):
+            raise error
+        result.refuse_mark(self._ledger, self._key, error)
+
+    def _lock_rows(self, tx: Transaction, grant: Grant) -> bool:
+        """Before the flush, which would wait for a lock. False if someone else has one."""
+        ledger = self._ledger
         try:
             tx.write()
         except DBAPIError as error:
             if self._is_busy(error):
                 return False  # the transaction could not begin, so nothing has been lost yet
             raise
-        if ledger.sql.ops.lock(tx, [key]):
+        if not (missing := self._rows.keys() - ledger.sql.ops.lock(tx, self._rows)):
             return True
-        entry = ledger.entries(tx, [key]).get(key)
-        if entry is not None and entry.token == grant.token and entry.state != State.GONE:
+        entries = ledger.entries(tx, missing).values()
+        if any(entry.token == grant.token and entry.state != State.GONE for entry in entries):
             return False
-        if self._is_only_hidden():
+        if self._is_only_hidden(missing):
             raise LooperError("a row-level security policy hides the row from claim.session")
-        if ledger.spec.mapper is not None and self._row in self:
-            self.expunge(self._row)  # it is gone, or no longer ours: edits to it have no home
+        for row in map(self._rows.get, missing) if self._holder.orm else ():
+            if row in self:
+                self.expunge(row)  # it is gone, or no longer ours: edits to it have no home
         return True
 
-    def _is_only_hidden(self) -> bool:
+    def _is_only_hidden(self, keys: set[Key]) -> bool:
         """Taken for deleted, such a row would never be marked, and be sent again for ever."""
-        ledger, key = self._ledger, self._key
+        ledger = self._ledger
         if ledger.transactor.borrowed or not ledger.target.table.facts.hides_rows:
             return False
         # One that this session has deleted is locked by it.
-        return bool(ledger.run(lambda tx: ledger.sql.ops.lock(tx, [key])))
+        return bool(ledger.run(lambda tx: ledger.sql.ops.lock(tx, keys)))
 
     def abandon(self) -> None:
         """Roll back whatever is not committed, and give the connection back."""

@@ -34,6 +34,11 @@ def column(model: type[Model], name: str | None, option: str) -> str | None:
     return None if name is None else str(_field(model, name, option).column)
 
 
+def columns(model: type[Model], names: FieldNames | None, option: str) -> list[str]:
+    listed = [part.strip() for name in names_of(option, names) for part in name.split(",")]
+    return [str(_field(model, name, option).column) for name in listed]
+
+
 def _field(model: type[Model], name: str, option: str) -> AnyField:
     fields = own_fields(model)
     for field in fields:

@@ -9,6 +9,8 @@ from django.db.migrations.serializer import BaseSerializer, Serializer, serializ
 from django.db.migrations.state import ProjectState
 from django.db.models import Model
 
+from looper.db import tables
+from looper.db.transaction import Transaction
 from looper.django.connections import borrow
 from looper.django.fields import FieldNames
 from looper.django.outboxes import outbox
@@ -26,6 +28,7 @@ class CreateLedger(Operation):
         delivered_at: The field for the time of delivery.
         delivered: A `Flag`, `Delete()` or `Clear()`.
         key: Never needed, as it is the model's primary key.
+        flow: Add what `group_by`, `in_order` and the limits need. The ledger may exist already.
     """
 
     reduces_to_sql = False  # the ledger's key takes its type from the table as it then stands
@@ -38,12 +41,14 @@ class CreateLedger(Operation):
         delivered_at: str | None = None,
         delivered: Delivered | None = None,
         key: FieldNames | None = None,
+        flow: bool = False,
     ) -> None:
         self.model_name = model_name
         self.scheduled_at = scheduled_at
         self.delivered_at = delivered_at
         self.delivered = delivered
         self.key = key
+        self.flow = flow
 
     def describe(self) -> str:
         return f"Create Looper's ledger for {self.model_name}"
@@ -86,15 +91,26 @@ class CreateLedger(Operation):
             delivered_at=self.delivered_at,
             delivered=self.delivered,
             key=self.key,
+            in_order=self.flow,
         )
         with (
             transaction.atomic(alias),  # on MySQL a migration has none, and savepoints need one
             borrow(editor.connection).connect() as connection,
         ):
-            target = inspect(box, connection, Ledger.intended)
-        name = target.table.dialect.catalog.name_of(target.ledger)
-        statement = target.ledger_ddl() if create else f"DROP TABLE IF EXISTS {name}"
-        editor.execute(statement, None)
+            statements = inspect(box, connection, self._creation if create else self._removal)
+        for statement in statements:
+            editor.execute(statement, None)
+
+    def _creation(self, ledger: Ledger, tx: Transaction) -> list[str]:
+        return [
+            ddl for table in ledger.intended(tx).own_tables for ddl in tables.changes(tx, table)
+        ]
+
+    def _removal(self, ledger: Ledger, tx: Transaction) -> list[str]:
+        if self.flow:  # an earlier migration may have made the ledger, and more columns do no harm
+            return []
+        target = ledger.intended(tx)
+        return [f"DROP TABLE IF EXISTS {target.table.dialect.catalog.name_of(target.ledger)}"]
 
 
 def _has_no_table(model: type[Model], editor: BaseDatabaseSchemaEditor) -> bool:

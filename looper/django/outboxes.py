@@ -30,6 +30,7 @@ from looper.errors import ConfigError
 from looper.options import Duration
 from looper.outbox import Outbox
 from looper.table.delivered import Delete, Delivered, Flag
+from looper.table.limit import Limit
 from looper.table.names import Sort
 from looper.table.spec import Reader
 
@@ -48,6 +49,10 @@ def outbox(
     key: fields.FieldNames | None = None,
     where: Q | str | None = None,
     version: str | None = None,
+    group_by: fields.FieldNames | None = None,
+    in_order: bool = False,
+    limit: Limit | None = None,
+    group_limit: Limit | None = None,
     lease: Duration = 30,
     max_attempts: int = 25,
     backoff: Backoff | None = None,
@@ -68,6 +73,10 @@ def outbox(
         key: Never needed: it is the model's primary key, be it only a unique index in the table.
         where: Deliver only rows that match this `Q` or SQL text. Write the present as `Now()`.
         version: A row runs again if, and only if, this field changed since it was claimed.
+        group_by: The field or fields that put rows in groups, which take turns.
+        in_order: A group's rows run one at a time, and none overtakes one that has failed.
+        limit: A `Limit` on the whole outbox, across all hosts.
+        group_limit: A `Limit` on each group.
         lease: How long after its worker's death a row is given to another.
         max_attempts: How often a row is tried before it is parked.
         backoff: The waits between attempts.
@@ -95,6 +104,10 @@ def outbox(
         delivered=delivered,
         null_is_due=null_is_due,
         order_by=fields.sorts(model, order_by),
+        group_by=fields.columns(model, group_by, "group_by"),
+        in_order=in_order,
+        limit=limit,
+        group_limit=group_limit,
         lease=lease,
         max_attempts=max_attempts,
         backoff=backoff,
@@ -116,6 +129,10 @@ class ModelOutbox(Outbox[M]):
         delivered: Delivered | None,
         null_is_due: bool,
         order_by: list[Sort],
+        group_by: list[str],
+        in_order: bool,
+        limit: Limit | None,
+        group_limit: Limit | None,
         lease: Duration,
         max_attempts: int,
         backoff: Backoff | None,
@@ -136,6 +153,10 @@ class ModelOutbox(Outbox[M]):
             order_by=order_by,  # type: ignore[arg-type]
             where=None if isinstance(where, Q) else where,
             version=version,
+            group_by=group_by,
+            in_order=in_order,
+            limit=limit,
+            group_limit=group_limit,
             timezone=wrapper_for(alias).timezone_name,
             lease=lease,
             max_attempts=max_attempts,

@@ -20,7 +20,7 @@ def claim_batch(
     """Claim and load rows. `abandon` is given those that may be held though the claim failed."""
     transact = functools.partial(_transact, search, abandon)
     try:
-        search.ledger.notice_changes(demand.deadline)
+        search.prepare(demand.deadline)
         if demand.suspect:  # it may kill whoever loads it
             return Salvage(search, transact, abandon).claim_bare(demand)
         try:

@@ -1,5 +1,6 @@
 """A claim as it is asked for, while it is being made, and once it has been committed."""
 
+import contextlib
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,9 @@ from looper.db import scope
 from looper.db.dialects.base.ops import Room
 from looper.db.errors import Outdated
 from looper.db.transaction import ORDINARY, Deadline, Transaction
-from looper.db.types import Key, UserRow, Value
+from looper.db.types import DriverRow, Key, Params, UserRow, Value
+from looper.ledger.admission import Admission, Capacity
+from looper.ledger.ledger import Ledger
 from looper.ledger.sql import Sql
 from looper.table.rows import UnreadableRow
 
@@ -29,6 +32,7 @@ class Demand:
     bytes: float = math.inf
     thorough: bool = False
     suspect: bool = False
+    capacity: Capacity = field(default_factory=Capacity)
     deadline: Deadline = ORDINARY
     on_chosen: Callable[[], object] = bool
 
@@ -64,6 +68,7 @@ class ClaimedBatch:
     size: float
     filled: bool
     alone: bool
+    admission: Admission
 
 
 @dataclass
@@ -80,8 +85,10 @@ class Draft:
     witness: Witness | None = None
     size: float = 0
     alone: bool = False
+    admission: Admission = field(default_factory=Admission)
     locked_others: bool = False  # it has locked rows that it did not win
     cut_short: bool = False  # it ended before it had looked everywhere
+    more: bool = False  # another claim would find rows that this one could not take
     complete: bool = False  # only the commit is left
 
     @property
@@ -92,6 +99,15 @@ class Draft:
     @property
     def holds_locks(self) -> bool:
         return bool(self.keys or self.locked_others)
+
+    def lease(self, ledger: Ledger) -> Params:
+        return ledger.lease(self.token, self.admission.slots, in_turn=self.admission.in_turn)
+
+    def add_rows(self, rows: Sequence[DriverRow]) -> None:
+        """Keep the rows that came with the keys which are about to be added."""
+        if len(self.rows) == len(self.keys):
+            with contextlib.suppress(Exception):  # the load will find the row that is at fault
+                self.rows += self.sql.target.rows.decode(rows)
 
     def load(self, tx: Transaction) -> None:
         """Read the rows that did not come with their keys."""
@@ -113,6 +129,7 @@ class Draft:
             doomed=self.doomed,
             witness=self.witness,
             size=self.size,
-            filled=self.cut_short or not self.room.rows,
+            filled=self.cut_short or self.more or not self.room.rows,
             alone=self.alone,
+            admission=self.admission,
         )

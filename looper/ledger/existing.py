@@ -31,7 +31,7 @@ def claim_existing(
 
     A suspect is only noted in `suspects`. With None there, it is claimed too.
     """
-    sql, window, lease = draft.sql, ledger.window(tx), ledger.lease(draft.token)
+    sql, window, lease = draft.sql, ledger.window(tx), draft.lease(ledger)
     locked = sql.ops.lock(tx, keys)
     if not locked:
         return Taken([])
@@ -49,6 +49,7 @@ def claim_existing(
     if new := [key for key in locked if key not in entries]:
         sql.ops.insert_entries(tx, new, lease | window | {"unreadable": 1})
     take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
+    take += "".join(f", {name} = {value}" for name, value in sql.entry_flow_values.items())
     restart = f"{take}, attempts = 1, deaths = 0, error = NULL, replaced = {sql.identity.layout}"
     update_entries(sql, tx, afresh, restart, "token IS NULL", lease)
     update_entries(sql, tx, again, f"{take}, attempts = attempts + 1", "token IS NULL", lease)

@@ -16,6 +16,22 @@ def has_free_row(tx: Transaction, sql: Sql, lanes: Iterable[Lane], window: Param
     )
 
 
+def has_due_row(tx: Transaction, sql: Sql, window: Params) -> bool:
+    """Whether a row is due, be it a new one or a retry."""
+    free = f"_entry.token IS NULL AND ({sql.afresh} OR _entry.held_until <= {sql.clock})"
+    due = sql.due if sql.target.table.spec.null_is_due else sql.reached
+    pending = (
+        f"SELECT 1 FROM {sql.table} WHERE {sql.pending} AND {sql.where} AND {due} "
+        f"AND coalesce({sql.of_entry(free)}, 1 = 1) LIMIT 1"
+    )
+    # A row that its handler left at `running` is not among the pending.
+    retries = (
+        f"SELECT 1 FROM {sql.ledger} _entry WHERE token IS NULL AND {sql.wait_is_over} "
+        f"AND {sql.of_row(sql.claimable)} LIMIT 1"
+    )
+    return any(tx.rows(query, window) for query in (pending, retries))
+
+
 def seconds_to_next(
     ledger: Ledger, tx: Transaction, lanes: Iterable[Lane], now: float, horizon: float, mixed: bool
 ) -> float:

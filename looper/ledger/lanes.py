@@ -16,6 +16,7 @@ from looper.db.dialects.base.ops import Candidate, Scan
 from looper.db.transaction import Transaction
 from looper.db.types import Params, Value
 from looper.ledger.sql import Sql
+from looper.table.groups import EVERY_GROUP, Pin
 from looper.table.order import order_terms
 
 _LEAST_SPAN = 100
@@ -45,6 +46,7 @@ class Lane(NamedTuple):
     before: Value = None
     most: float = math.inf  # how many rows it had at most, when it was cut
     inclusive: bool = False  # the level `after` is part of it
+    group: Pin = EVERY_GROUP
 
     @property
     def sorts(self) -> bool:
@@ -57,7 +59,7 @@ class Lane(NamedTuple):
     @property
     def params(self) -> Params:
         levels = {f"level_{n}": level for n, level in enumerate(self.levels)}
-        return levels | {"after": self.after, "before": self.before}
+        return levels | dict(self.group.params) | {"after": self.after, "before": self.before}
 
 
 class Lanes:
@@ -100,11 +102,12 @@ class Lanes:
 
     def _cut(self, tx: Transaction, sql: Sql, lane: Lane, rows: int) -> list[Lane]:
         table, levels = sql.target.table, lane.levels
+        part = functools.partial(Lane, group=lane.group)
         if len(levels) == len(table.ranks):
-            untimed = [Lane(Shape.UNTIMED, levels)]
+            untimed = [part(Shape.UNTIMED, levels)]
             if table.scheduled is None:
                 return untimed
-            return [*(untimed if table.spec.null_is_due else []), Lane(Shape.TIMED, levels)]
+            return [*(untimed if table.spec.null_is_due else []), part(Shape.TIMED, levels)]
         rank = table.ranks[len(levels)]
         order = f"{rank.sql} {rank.direction()}"
         scan = Scan(condition_of(sql, lane), order, nulls=_nulls(sql, lane))
@@ -116,10 +119,10 @@ class Lanes:
         self._reach *= 2  # so that a million levels with nothing due take few steps
         span = lane._replace(shape=Shape.SPAN, before=last, most=ahead)
         if last is None or (last == lane.after and not lane.inclusive):
-            nulls = [Lane(Shape.UNCUT, (*levels, None))] if rank.column.nullable else []
+            nulls = [part(Shape.UNCUT, (*levels, None))] if rank.column.nullable else []
             return [span._replace(before=None), *nulls]
         if first == last:
-            return [Lane(Shape.UNCUT, (*levels, last)), lane._replace(after=last, inclusive=False)]
+            return [part(Shape.UNCUT, (*levels, last)), lane._replace(after=last, inclusive=False)]
         return [span, lane._replace(after=last, inclusive=True)]
 
 
@@ -138,7 +141,7 @@ def condition_of(sql: Sql, lane: Lane) -> str:
         parts += [] if lane.before is None else [rank.compared("<", ":before")]
     if lane.shape is Shape.UNTIMED and schedule:
         parts.append(f"{schedule.sql} IS NULL")
-    return " AND ".join(parts) or "1 = 1"
+    return " AND ".join([lane.group.condition, *parts])
 
 
 def scan_of(sql: Sql, lane: Lane, name: str) -> Scan:
@@ -213,4 +216,4 @@ def _nulls(sql: Sql, lane: Lane, *, backwards: bool = False) -> tuple[str, ...]:
     ]
     if lane.shape is Shape.UNTIMED and schedule:
         terms.append(f"{schedule.sql} {'DESC' if backwards else 'ASC'}")
-    return tuple(terms)
+    return (*(f"{name} {'DESC' if backwards else 'ASC'}" for name in lane.group.nulls), *terms)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import secrets
 import socket
 import threading
 import time
@@ -16,6 +17,7 @@ from looper import log
 from looper.db import tables
 from looper.db.clock import Clock
 from looper.db.errors import Busy, ErrorKind, Outdated, is_disconnect, reason
+from looper.db.reflection import reflect
 from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.db.transactor import Transactor
 from looper.db.types import Key, Params, UserRow, Value
@@ -29,6 +31,7 @@ from looper.table.spec import Spec
 T = TypeVar("T")
 Held = Mapping[int, Collection[Key]]  # the keys under each token
 
+UNCOUNTED = 10**9  # the slots of a holder that may run all of its rows at once
 _DEFINITION_SECONDS = 5
 _advised: set[str] = set()
 
@@ -58,6 +61,7 @@ class Ledger:
         self.expiry, self.grace = spec.lease * 2 / 3, spec.lease / 3
         self.example: Value = None  # a stored `scheduled_at`, to show how the others are spelt
         self._holder = f"{socket.gethostname()[:60]}:{os.getpid()}"
+        self.worker_id = secrets.randbits(63)  # `host:pid` may be another's too
         self._read_only = read_only
         self._reopening = threading.RLock()
         try:
@@ -119,7 +123,8 @@ class Ledger:
         usual = names.usual_name(target.table.label, target.table.mark_name)
         if target.ledger.name != usual:
             names.take_unshared_ledger(self.transactor, target.ledger, usual, target.mark.stage)
-        tables.ensure(self.transactor, target.ledger, deadline, then=restore)
+        _, *others = target.own_tables
+        tables.ensure(self.transactor, target.ledger, deadline, then=restore, along_with=others)
         if target.ledger.name != usual:
             names.leave_shared_ledger(self.transactor, target.ledger, usual, target.mark.stage)
         if held():
@@ -127,10 +132,10 @@ class Ledger:
         self.exists = True
 
     def _advise(self, target: Target) -> None:
-        if self.transactor.borrowed or target.indexes.sufficient or target.index_ddl() in _advised:
-            return
-        _advised.add(target.index_ddl())
-        log.warning("table.unindexed", table=target.table.label, run=target.index_ddl())
+        missing = target.index_ddl(only_missing=True)
+        if missing and not (self.transactor.borrowed or missing in _advised):
+            _advised.add(missing)
+            log.warning("table.unindexed", table=target.table.label, run=missing)
 
     def run(self, work: Callable[[Transaction], T], deadline: Deadline = ORDINARY) -> T:
         """Run a transaction. If it fails because the table has changed, look again and retry."""
@@ -154,6 +159,16 @@ class Ledger:
             if self.run(sql.target.definition_now, deadline) != sql.target.definition:
                 self._reopen(sql, deadline)
             self._checked_at = time.monotonic()
+
+    def change_spec(self, spec: Spec[UserRow], deadline: Deadline) -> None:
+        """Go on with other options for the same table and mark."""
+        with self._reopening:
+            before, self.spec = self.spec, spec
+            try:
+                self._open(deadline, self.held)
+            except BaseException:
+                self.spec = before
+                raise
 
     def _is_outdated(self, error: DBAPIError, deadline: Deadline) -> bool:
         kind = self.transactor.dialect.error_kind(error)
@@ -186,6 +201,15 @@ class Ledger:
             f"UPDATE {sql.ledger} SET flagged = 0 WHERE {sql.ops.among_entries}", sql.keys.bind([])
         )
         sql.ops.delete_entries(tx, [])
+        if sql.flow_values:
+            flow = sql.target.table.dialect.quote(sql.target.flow.schema, sql.target.flow.name)
+            tx.count(f"UPDATE {flow} SET note = note WHERE name = ''")
+            tx.count(f"DELETE FROM {flow} WHERE name = ''")
+
+    def is_gated(self, tx: Transaction) -> bool:
+        """Whether the ledger has what groups and limits need. A report does not upgrade it."""
+        found, _ = reflect(tx, self.target.ledger.schema, self.target.ledger.name)
+        return "group_id" in found.c
 
     def window(self, tx: Transaction, now: float | None = None, sql: Sql | None = None) -> Params:
         """The parameters that say which times have passed."""
@@ -194,9 +218,16 @@ class Ledger:
             return {}
         return schedule.window(self.clock.now(tx) if now is None else now, self.example)
 
-    def lease(self, token: int) -> Params:
+    def lease(self, token: int, slots: int = UNCOUNTED, *, in_turn: bool = False) -> Params:
         """The parameters that give an entry to this process."""
-        return {"token": token, "holder": self._holder, "expiry": self.expiry}
+        return {
+            "token": token,
+            "holder": self._holder,
+            "expiry": self.expiry,
+            "worker_id": self.worker_id,
+            "slots": slots,
+            "in_turn": int(in_turn),
+        }
 
     def mark(self, tx: Transaction, sql: Sql | None = None) -> Params:
         return (sql or self.sql).target.mark.params(self.clock.now(tx), self.example)

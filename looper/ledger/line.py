@@ -1,6 +1,5 @@
 """Fill a claim from one line, which merges the table's new rows with the ledger's due entries."""
 
-import contextlib
 import math
 import time
 
@@ -45,7 +44,7 @@ class LineSearch(Search):
         with_spelling = self.spelling.check(tx, now, floor)
         with_clock = exact or not self._streak.begun
         self._now = ledger.clock.now(tx, within=0 if with_clock else 0.1)
-        params = ledger.window(tx, self._now) | ledger.lease(draft.token)
+        params = ledger.window(tx, self._now) | draft.lease(ledger)
         if with_retries:
             draft.locked_others |= self.retries.scan(tx, draft.sql, params)
         scanner.begin(from_top=from_top, from_first_lane=restart, mixed=self.spelling.mixed)
@@ -102,9 +101,8 @@ class LineSearch(Search):
             self._streak.end()  # with rivals about, what was read ahead goes stale at once
         if page.won < len(keys):
             taken = claim_existing(self.ledger, tx, draft, keys, self.suspects)
-        elif page.rows is not None and len(draft.rows) == len(draft.keys):
-            with contextlib.suppress(Exception):  # the load will find the row that is at fault
-                draft.rows += draft.sql.target.rows.decode(page.rows)
+        elif page.rows is not None:
+            draft.add_rows(page.rows)
         draft.keys += taken.won
         return taken
 

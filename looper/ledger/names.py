@@ -70,13 +70,15 @@ def leave_shared_ledger(transactor: Transactor, ledger: Table, usual: str, stage
     """
     dialect = transactor.dialect
     old, new = dialect.quote(ledger.schema, usual), dialect.quote(ledger.schema, ledger.name)
-    columns, own = ", ".join(ledger.c.keys()), f"digest LIKE '{stage},%'"
+    own = f"digest LIKE '{stage},%'"
     moved = " AND ".join(f"_new.{key.name} = {old}.{key.name}" for key in ledger.primary_key)
 
     def move(tx: Transaction) -> bool:
         if not dialect.catalog.has_table(tx.connection, ledger.schema, usual):
             return False
         if tx.rows(f"SELECT 1 FROM {old} WHERE {own} LIMIT 1"):
+            found, _ = reflect(tx, ledger.schema, usual)
+            columns = ", ".join(column.name for column in ledger.c if column.name in found.c)
             tx.write()
             tx.count(
                 f"INSERT INTO {new} ({columns}) SELECT {columns} FROM {old} "

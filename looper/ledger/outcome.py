@@ -16,6 +16,15 @@ class Kind(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Hold:
+    """Nothing more of the outbox, or of the row's group, is to start for a while."""
+
+    of_group: bool
+    delay: float = 0
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """Holds text, never the exception, whose traceback would keep the handler's locals alive."""
 
@@ -25,6 +34,7 @@ class Outcome:
     until: float | None = None
     error: str | None = None
     leaves_flag: bool = False  # the row is parked without `Flag(failed=)` being written
+    hold: Hold | None = None
 
 
 Outcomes = Mapping[Key, Outcome]

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from looper.db.transaction import Transaction
 from looper.db.types import Key, Params, Value
 from looper.ledger.ledger import Ledger
-from looper.ledger.schema import PARKED, STRANDED, unpack_error
+from looper.ledger.schema import PARKED, unpack_error
 from looper.ledger.sql import State
+from looper.ledger.standing import stands, stranded
 from looper.table.conditions import EVERY_ROW
 from looper.table.marks import NEVER
 
@@ -112,7 +113,7 @@ def _count_rows(ledger: Ledger) -> list[str]:
 def _count_entries(ledger: Ledger) -> str:
     sql, untimed = ledger.sql, _is_unscheduled(ledger)
     moved_from = (
-        f"CASE WHEN NOT coalesce({_stands(ledger)}, 1 = 0) THEN NULL "
+        f"CASE WHEN NOT coalesce({stands(ledger.sql)}, 1 = 0) THEN NULL "
         f"WHEN {sql.stopped} THEN '' "
         f"WHEN {sql.state} = {State.RUNNING} THEN 'running' WHEN {untimed} THEN NULL "
         f"WHEN {_is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
@@ -130,27 +131,10 @@ def _count_entries(ledger: Ledger) -> str:
     )
 
 
-def _stands(ledger: Ledger) -> str:
-    """A condition on a row and its entry: the row is this outbox's, and the entry applies to it."""
-    sql, held = ledger.sql, "_entry.token IS NOT NULL"
-    return (
-        f"CASE {sql.state} WHEN {State.PENDING} THEN {sql.where} AND ({held} OR NOT {sql.afresh}) "
-        f"WHEN {State.RUNNING} THEN {sql.where} AND {sql.running} "
-        f"WHEN {State.FAILED} THEN {sql.where} AND {_is_stranded(ledger)} "
-        f"WHEN {State.UNKNOWN} THEN {_is_stranded(ledger)} ELSE 1 = 0 END"
-    )
-
-
-def _is_stranded(ledger: Ledger) -> str:
-    """A condition on the entry of a stopped row: that happened while this outbox held it."""
-    own_stage = ledger.sql.identity.own_stage
-    return f"{own_stage} AND (_entry.token IS NOT NULL OR _entry.flagged = {STRANDED})"
-
-
 def _failed_elsewhere(ledger: Ledger) -> str:
     """The end of a query for rows that are at `failed`, though this outbox did not park them."""
     sql = ledger.sql
-    known = f"coalesce({sql.of_entry(_is_stranded(ledger))}, 1 = 0)" if ledger.exists else NEVER
+    known = f"coalesce({sql.of_entry(stranded(sql))}, 1 = 0)" if ledger.exists else NEVER
     return f"FROM {sql.table} WHERE {ledger.target.mark.failed} AND {sql.where} AND NOT ({known})"
 
 
@@ -188,7 +172,7 @@ def holders(ledger: Ledger, tx: Transaction) -> dict[str, list[Value]]:
     sql, held = ledger.sql, defaultdict(list)
     query = (
         f"SELECT {sql.entry_keys}, holder FROM {sql.ledger} _entry WHERE token IS NOT NULL "
-        f"AND held_until > {sql.clock} AND {sql.of_row(_stands(ledger))} "
+        f"AND held_until > {sql.clock} AND {sql.of_row(stands(ledger.sql))} "
         f"ORDER BY holder, {', '.join(sql.entry_columns)}"
     )
     for key, holder in sql.keys.fold(tx.rows(query) if ledger.exists else []):
@@ -274,7 +258,7 @@ def _chosen(ledger: Ledger, keys: Sequence[Value]) -> tuple[str, Params]:
 
 
 def _is_waiting(ledger: Ledger) -> str:
-    return f"token IS NULL AND {ledger.sql.of_row(_stands(ledger))}"
+    return f"token IS NULL AND {ledger.sql.of_row(stands(ledger.sql))}"
 
 
 def _waiting_keys(ledger: Ledger, tx: Transaction, chosen: str, params: Params) -> list[Key]:

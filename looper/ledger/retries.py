@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from looper.db.dialects.base.ops import OVERSIZE, Candidate
 from looper.db.transaction import Transaction
-from looper.db.types import Key, Params, Value
+from looper.db.types import DriverRow, Key, Params, Value
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import recover_expired
 from looper.ledger.sql import Sql
@@ -41,28 +41,33 @@ class Retries:
 
     def scan(self, tx: Transaction, sql: Sql, window: Params) -> bool:
         """Read the due entries, and deal with expired ones. Returns whether it changed any."""
-        found, changed = self._find(tx, sql, window), False
-        if self._cut_offs != self._ledger.transactor.cut_offs:
-            # Holders may have shared the outage, so they get the whole grace from its end.
-            self._cut_offs = self._ledger.transactor.cut_offs
-            self._patient_until = time.monotonic() + self._ledger.grace
-        if expired := [each.key for each in found if each.position < 0]:
-            patient = time.monotonic() < self._patient_until
+        found, changed, patient = self._find(tx, sql, window), False, self.is_patient()
+        if expired := [key for key, position, *_ in found if position < 0]:
             if changed := recover_expired(self._ledger, tx, expired, patient=patient):
                 found = self._find(tx, sql, window)
             if patient:
                 self.throttle.want(self._patient_until)
-        self._due = deque(each for each in found if each.position >= 0)
+        self._keep([row for row in found if row[1] >= 0])
         self._unread = True
         return changed
 
-    def _find(self, tx: Transaction, sql: Sql, window: Params) -> list[Candidate]:
+    def is_patient(self) -> bool:
+        """Holders may have shared an outage, so they get the whole grace from its end."""
+        if self._cut_offs != self._ledger.transactor.cut_offs:
+            self._cut_offs = self._ledger.transactor.cut_offs
+            self._patient_until = time.monotonic() + self._ledger.grace
+        return time.monotonic() < self._patient_until
+
+    def _keep(self, rows: Sequence[DriverRow]) -> None:
+        self._due = deque(Candidate(*row) for row in rows)
+
+    def _find(self, tx: Transaction, sql: Sql, window: Params) -> Sequence[DriverRow]:
         began = time.monotonic()
         rows = tx.rows(_due_entries(sql), window | {"limit": _AHEAD})
         self.throttle.ran(began, time.monotonic(), self._ledger.clock.round_trip)
         if len(rows) == _AHEAD:
             self.throttle.want(time.monotonic())
-        return [Candidate(*row) for row in sql.keys.fold(rows)]
+        return sql.keys.fold(rows)
 
     def head(self, count: int) -> list[Candidate]:
         return list(itertools.islice(self._due, count)) if self._due else []
@@ -83,10 +88,10 @@ class Retries:
     ) -> list[Turn]:
         schedule = self._ledger.target.schedule
         instant = schedule.instant if schedule and new and new[0].position is not None else None
-        places = self._places(tx, [each.key for each in (*due, *new)]) if new else {}
+        places = self.places(tx, [each.key for each in (*due, *new)]) if new else {}
         return in_line(due, new, instant, self._retry_went_last, places)
 
-    def _places(self, tx: Transaction, keys: Sequence[Key]) -> dict[Key, int]:
+    def places(self, tx: Transaction, keys: Sequence[Key]) -> dict[Key, int]:
         """Each row's place by `order_by` alone. Only the database knows how its values sort."""
         sql = self._ledger.sql
         if not (order := order_terms(sql.target.table.ranks)):
@@ -108,18 +113,27 @@ def _due_entries(sql: Sql) -> str:
     """Entries whose lease or wait is over, as candidates, in the order of their turns.
 
     A position is when the entry became due again: -1 if it has a holder, and 0 if that died.
+    Where there are groups, the row's group follows.
     """
     stopped = f"{sql.stopped} AND {sql.identity.own_stage}"
     ours = f"{sql.claimable} OR (_entry.token IS NOT NULL AND {stopped})"
     ranks = order_terms(sql.target.table.ranks, sql.of_row)
-    order = ["token IS NULL", *ranks] if ranks else []
+    terms = ["token IS NULL", *ranks] if ranks else []
     size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {sql.size} END"
+    since = (
+        "CASE WHEN token IS NOT NULL THEN -1 WHEN deaths > 0 THEN 0 "
+        f"WHEN held_until > {sql.clock} THEN {sql.clock} ELSE held_until END"
+    )
+    values = [f"{since} AS looper_at", "0" if sql.bare else sql.of_row(size)]
+    order = ", ".join([*terms, "looper_at", *sql.entry_columns])
+    if sql.target.table.spec.grouped:
+        values += map(sql.of_row, [sql.group, *sql.target.table.grouping.values])
+        # Each group's first come first, or one that is held could fill the list.
+        within = ", ".join([*terms, since, *sql.entry_columns])
+        order = f"row_number() OVER (PARTITION BY group_id ORDER BY {within})"
     return (
-        f"SELECT {sql.entry_keys}, CASE WHEN token IS NOT NULL THEN -1 WHEN deaths > 0 THEN 0 "
-        f"WHEN held_until > {sql.clock} THEN {sql.clock} ELSE held_until END AS looper_at, "
-        f"{'0' if sql.bare else sql.of_row(size)} "
-        f"FROM {sql.ledger} _entry WHERE {sql.wait_is_over} AND {sql.of_row(ours)} "
-        f"ORDER BY {', '.join([*order, 'looper_at', *sql.entry_columns])} LIMIT :limit"
+        f"SELECT {sql.entry_keys}, {', '.join(values)} FROM {sql.ledger} _entry "
+        f"WHERE {sql.wait_is_over} AND {sql.of_row(ours)} ORDER BY {order} LIMIT :limit"
     )
 
 

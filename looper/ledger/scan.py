@@ -18,6 +18,7 @@ from looper.ledger.position import Position
 from looper.ledger.returns import Pass, Returns
 from looper.ledger.sql import Sql
 from looper.ledger.throttle import Streak
+from looper.table.groups import EVERY_GROUP, Pin
 
 _SORTED_AHEAD = 20_000
 
@@ -29,8 +30,8 @@ class Scanner:
         exhausted: This claim has seen every free row.
     """
 
-    def __init__(self, ledger: Ledger, streak: Streak) -> None:
-        self._ledger, self._streak = ledger, streak
+    def __init__(self, ledger: Ledger, streak: Streak, group: Pin = EVERY_GROUP) -> None:
+        self._ledger, self._streak, self._group = ledger, streak, group
         self.returns = Returns(ledger.spec.lease / 2)
         self.exhausted = self._sorting = False
         self._lookahead: deque[Candidate] = deque()
@@ -45,7 +46,7 @@ class Scanner:
         self._restart()
 
     def _restart(self) -> None:
-        self._lanes = Lanes(Lane(Shape.SORTED if self._sorting else Shape.UNCUT))
+        self._lanes = Lanes(Lane(Shape.SORTED if self._sorting else Shape.UNCUT, group=self._group))
         self.returns.went_to_first_lane = True
         self._lookahead.clear()
 

@@ -1,4 +1,4 @@
-"""The ledger's own table. It is a stored format: later releases must open what this one writes."""
+"""The ledger's own tables. They are a stored format, which later releases must be able to open."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     Double,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -17,10 +18,12 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-from looper.db.types import UserColumn, UserType
+from looper.db.types import UserColumn, UserRow, UserType
+from looper.table.spec import Spec
 
 PARKED = 1e12  # a `held_until` that never comes
 IN_GRACE, STRANDED = 1, 2  # the values of `flagged`
+FLOW = "looper_flow"
 ERROR_LIMIT = 8000  # bytes of error text kept for each row
 
 
@@ -33,11 +36,55 @@ def short_name(name: str) -> str:
 
 
 def ledger_table(
+    metadata: MetaData,
+    name: str,
+    table: Table,
+    schema: str | None,
+    keys: Sequence[UserColumn],
+    spec: Spec[UserRow],
+) -> Table:
+    """Declare the ledger for `table`, with what the outbox's groups and limits need."""
+    ledger = metadata.tables.get(f"{schema}.{name}" if schema else name)
+    if ledger is None:
+        ledger = _plain_ledger(metadata, name, table, schema, keys)
+    if spec.gated and "group_id" not in ledger.c:
+        # The row's group when it was claimed. See `table/groups.py`.
+        ledger.append_column(Column("group_id", String(100)))
+        # Who holds it, and the most handler calls that this worker could then have at once.
+        ledger.append_column(Column("worker_id", BigInteger))
+        ledger.append_column(Column("slots", Integer))
+        # 1 if the claim's rows of one group run as one call, or one after another.
+        ledger.append_column(Column("in_turn", SmallInteger))
+    if spec.counts_running and not ledger.indexes:
+        Index(short_name(f"{name}_groups"), ledger.c.token, ledger.c.group_id)
+    return ledger
+
+
+def flow_table(metadata: MetaData, schema: str | None) -> Table:
+    """Declare the table in which a schema's outboxes keep their rates and holds."""
+    if (known := metadata.tables.get(f"{schema}.{FLOW}" if schema else FLOW)) is not None:
+        return known
+    exact = String(100).with_variant(String(100, collation="utf8mb4_bin"), "mysql", "mariadb")
+    return Table(
+        FLOW,
+        metadata,
+        # A ledger's name, or a shared limit's. `flow/store.py` explains the kinds.
+        Column("name", exact, primary_key=True),
+        Column("kind", exact, primary_key=True),
+        Column("item", exact, primary_key=True),
+        # Seconds since 1970, on the database's clock. After that, the row means nothing.
+        Column("ends_at", Double, nullable=False),
+        Column("note", Text),
+        Index(f"{FLOW}_ends_at", "ends_at"),
+        schema=schema,
+        mysql_engine="InnoDB",
+        mariadb_engine="InnoDB",
+    )
+
+
+def _plain_ledger(
     metadata: MetaData, name: str, table: Table, schema: str | None, keys: Sequence[UserColumn]
 ) -> Table:
-    """Declare the ledger for `table`."""
-    if (known := metadata.tables.get(f"{schema}.{name}" if schema else name)) is not None:
-        return known
     # The ledger's key must have the collation that the table's key inherits.
     inherited = {k: v for k, v in table.kwargs.items() if k.endswith(("_charset", "_collate"))}
     return Table(

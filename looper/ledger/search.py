@@ -8,6 +8,7 @@ import time
 from looper.db.transaction import Deadline, Transaction
 from looper.ledger.draft import Demand, Draft
 from looper.ledger.existing import Suspects, claim_existing
+from looper.ledger.flow.holds import Holds
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import sweep
 from looper.ledger.retries import Retries
@@ -26,26 +27,41 @@ class Search(abc.ABC):
         self.suspects: Suspects = {}
         self.retries = Retries(ledger)
         self.spelling = Spelling(ledger)
-        self._sql = ledger.sql
         self._now = 0.0  # the database's time, at the last pass
         self._sweep_at = self._commit_by = -math.inf
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """Make what depends on how the table stood when it was last looked at."""
+        self._sql, self.holds = self.ledger.sql, Holds(self.ledger)
+
+    def prepare(self, deadline: Deadline) -> None:
+        """Do the chores that are due, each in a transaction of its own."""
+        self.ledger.notice_changes(deadline)
 
     def fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
         """Claim as many rows as there is room for."""
         if self._sql is not self.ledger.sql:
-            self._sql = self.ledger.sql
+            self._start_over()
             self.rewind()
-        patience = _PATIENCE + _PATIENCE_ROUND_TRIPS * self.ledger.clock.round_trip
-        self._commit_by = time.monotonic() + min(patience, self.ledger.grace / 2)
-        if not demand.suspect:
+        self._begin_locking()
+        draft.admission.in_turn = demand.capacity.in_batches
+        if not self.ledger.spec.gated and (ends_at := self.holds.ends_at(tx)):
+            self.suspects.clear()
+            draft.admission.closed, draft.admission.opens_at = True, ends_at
+        elif not demand.suspect:
             self._fill(tx, draft, demand)
         elif self.suspects:
-            self._take_suspect(tx, draft)
+            self._take_suspect(tx, draft, demand)
 
-    def _take_suspect(self, tx: Transaction, draft: Draft) -> None:
+    def _take_suspect(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
         key = next(iter(self.suspects))
         draft.alone = self.suspects.pop(key)
         draft.keys += claim_existing(self.ledger, tx, draft, [key], None).won
+
+    def _begin_locking(self) -> None:
+        patience = _PATIENCE + _PATIENCE_ROUND_TRIPS * self.ledger.clock.round_trip
+        self._commit_by = time.monotonic() + min(patience, self.ledger.grace / 2)
 
     def _must_commit(self, draft: Draft) -> bool:
         """Until the commit, others' marks and renewals wait, and its own leases run down."""

@@ -13,7 +13,7 @@ from looper.errors import LooperError
 from looper.ledger.blame import Blame
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import DELIVERED, Outcomes
-from looper.ledger.write import Grant, SettleResult, write_outcomes
+from looper.ledger.write import Grant, SettleResult, successions, write_outcomes
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ def settle(
     """
     writer = _Writer(ledger, grants, deadline)
     quick = not contended and countOf(outcomes.values(), DELIVERED) == len(outcomes)
+    quick = quick and not any(order.left_out(outcomes) for order in successions(ledger, grants))
     if (error := writer.write(outcomes, quick=quick)) is not None:
         Blame(ledger, grants, deadline, writer.write, writer.result).trace(outcomes, error)
     return writer.result

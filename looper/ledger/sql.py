@@ -5,7 +5,18 @@ In it, `_entry` is the ledger. Locks are always taken on the row first, and its 
 
 import enum
 
-from sqlalchemy import BigInteger, Boolean, Column, Enum, Float, Integer, Numeric, Time, Uuid
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Enum,
+    Float,
+    Integer,
+    Numeric,
+    String,
+    Time,
+    Uuid,
+)
 
 from looper.db.dialects.base.ops import Terms
 from looper.db.types import UserColumn
@@ -39,6 +50,15 @@ class Sql:
         self.ledger = table.dialect.quote(target.ledger.schema, target.ledger.name)
         self.identity = identity = Identity(table, schedule, mark.stage, bare=bare)
         self.tokens = table.dialect.keys([Column(None, BigInteger)], table.keys.driver, "tokens")
+
+        self.group_ids = table.dialect.keys([Column(None, String)], table.keys.driver, "groups")
+        self.in_line = table.spec.in_line or self.where
+        self.group = table.grouping.id
+        # What a claim writes to an entry for the sake of groups and limits.
+        self.flow_values: dict[str, str] = {}
+        if table.spec.gated:
+            self.flow_values = {name: f":{name}" for name in ("worker_id", "slots", "in_turn")}
+            self.flow_values["group_id"] = self.group
 
         self.key_columns = [table.column(key) for key in table.key_columns]
         self.entry_columns = [f"_entry.{name}" for name in self.keys.names]
@@ -92,6 +112,7 @@ class Sql:
                 stamp=identity.stamp,
                 digest=identity.digest,
                 layout=identity.layout,
+                flow_values=self.flow_values,
                 set_mark=None if mark.deletes else ", ".join(mark.assignments),
                 clears_time=table.delivered is not None and table.delivered is table.scheduled,
                 same=self.same,
@@ -99,6 +120,7 @@ class Sql:
                 held=self.tokens.among(["token"]),
             )
         )
+        self.flow_ops = table.dialect.flow_ops(self.ops)
 
     def of_entry(self, value: str) -> str:
         """A value from a row's entry, or NULL if it has none."""
@@ -129,6 +151,11 @@ class Sql:
             f"{time} <= {schedule.stored(':high')} AND CASE WHEN {time} < "
             f"{schedule.stored(':low')} THEN 1 = 1 ELSE coalesce({due}, 1 = 1) END"
         )
+
+    @property
+    def entry_flow_values(self) -> dict[str, str]:
+        """`flow_values`, for a statement on entries."""
+        return self.flow_values and self.flow_values | {"group_id": self.of_row(self.group)}
 
     @property
     def wait_is_over(self) -> str:

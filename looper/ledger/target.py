@@ -10,7 +10,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import UserColumn, UserRow
 from looper.errors import ConfigError
 from looper.ledger import names
-from looper.ledger.schema import ledger_table, short_name
+from looper.ledger.schema import flow_table, ledger_table, short_name
 from looper.table import zones
 from looper.table.conditions import where_sql
 from looper.table.indexes import Indexes
@@ -25,6 +25,7 @@ class Target:
     """
     Attributes:
         zone: That of the table's times without one, if it is known.
+        time_indexes: With `group_by`, what finds the groups that have due rows.
         definition: Equal to `definition_now` for as long as all of this holds.
     """
 
@@ -33,10 +34,12 @@ class Target:
     schedule: TimeColumn | None
     mark: Mark
     indexes: Indexes
+    time_indexes: Indexes | None
     index_hint: str
     where: str
     rows: Rows
     ledger: Table
+    flow: Table
     definition: str
 
     @classmethod
@@ -50,18 +53,19 @@ class Target:
         mark, where = mark_of(table, tx, zone), _where(table)
         table.refuse_null_keys(tx, f"({' OR '.join(mark.pending)})")
         name, indexes = names.name_in_database(tx, table), Indexes(table, mark)
+        schema, keys = table.facts.schema, table.key_columns
         return cls(
             table=table,
             zone=zone,
             schedule=schedule,
             mark=mark,
             indexes=indexes,
+            time_indexes=Indexes(table, mark, by_time=True) if spec.group_by else None,
             index_hint=table.facts.index_hint if indexes.sufficient else "",
             where=where,
             rows=Rows(table),
-            ledger=ledger_table(
-                MetaData(), name, table.real, table.facts.schema, table.key_columns
-            ),
+            ledger=ledger_table(MetaData(), name, table.real, schema, keys, spec),
+            flow=flow_table(MetaData(), schema),
             definition=_definition(tx, table, where),
         )
 
@@ -71,11 +75,24 @@ class Target:
             where = _where(table)
         return "" if self.mark.is_outdated(tx) else _definition(tx, table, where)
 
-    def ledger_ddl(self) -> str:
-        return ";\n".join(self.table.dialect.catalog.create_table(self.ledger))
+    @property
+    def own_tables(self) -> list[Table]:
+        return [self.ledger, self.flow] if self.table.spec.gated else [self.ledger]
 
-    def index_ddl(self) -> str:
-        return self.indexes.ddl(short_name(f"ix_{self.table.label}_{self.table.mark_name}_due"))
+    def ledger_ddl(self) -> str:
+        create = self.table.dialect.catalog.create_table
+        return ";\n".join(statement for table in self.own_tables for statement in create(table))
+
+    def index_ddl(self, *, only_missing: bool = False) -> str:
+        """The statements for the indexes that claims need."""
+        wanted = {"due": self.indexes}
+        if self.time_indexes:
+            wanted = {"groups": self.indexes, "due": self.time_indexes}
+        return ";\n".join(
+            indexes.ddl(short_name(f"ix_{self.table.label}_{self.table.mark_name}_{name}"))
+            for name, indexes in wanted.items()
+            if not (only_missing and indexes.sufficient)
+        )
 
     def trigger_ddl(self) -> str | None:
         """The optional trigger that wakes workers, where the database has one."""

@@ -15,9 +15,11 @@ from looper.errors import LooperError
 from looper.ledger import stranded
 from looper.ledger.draft import Witness
 from looper.ledger.entries import Entry, note_edits
+from looper.ledger.flow.holds import write_holds
 from looper.ledger.ledger import Ledger
-from looper.ledger.outcome import Kind, Outcome
+from looper.ledger.outcome import Hold, Kind, Outcome
 from looper.ledger.schema import PARKED, STRANDED, pack_error
+from looper.ledger.sequence import Succession
 from looper.ledger.sql import STOPPED, State
 
 _LEAST_DELAY = 0.1
@@ -35,11 +37,19 @@ class Grant:
     Attributes:
         witness: As the claim saw it.
         witness_waits: This process holds the witness, and has not started it.
+        succession: Where rows are in order, that of the claim's.
     """
 
     token: int
     witness: Witness | None = None
     witness_waits: bool = False
+    succession: Succession | None = None
+
+
+def successions(ledger: Ledger, grants: Mapping[Key, Grant]) -> dict[Succession, int]:
+    """Each, with its claim's token."""
+    given = grants.values() if ledger.spec.in_order else ()
+    return {grant.succession: grant.token for grant in given if grant.succession}
 
 
 @dataclass
@@ -50,6 +60,7 @@ class SettleResult:
         busy: Locked, or cut off by `outage`. Try them again.
         lost: No longer this holder's.
         instead: Not written. Write these outcomes in their place.
+        unchanged: Those of them that are as they were, but lost a batch's transaction.
         errors: Why, for those of them that the database refused.
         stranded: Written as parked, each with its reason.
         doubtful: A commit may have landed though it failed, so missing entries prove nothing.
@@ -59,6 +70,7 @@ class SettleResult:
     busy: set[Key] = field(default_factory=set)
     lost: set[Key] = field(default_factory=set)
     instead: dict[Key, Outcome] = field(default_factory=dict)
+    unchanged: set[Key] = field(default_factory=set)
     errors: dict[Key, Exception] = field(default_factory=dict)
     stranded: dict[Key, str] = field(default_factory=dict)
     outage: Exception | None = None
@@ -103,7 +115,12 @@ def write_outcomes(
     """With `own_edits`, the transaction has the handler's writes, which never make a new row."""
     locked = set(ledger.sql.ops.lock(tx, outcomes))
     # Read after the lock, which everyone who changes a token takes first.
-    entries = ledger.entries(tx, outcomes)
+    orders = successions(ledger, grants)
+    entries = ledger.entries(tx, set(outcomes).union(*(o.left_out(outcomes) for o in orders)))
+    early: set[Key] = set()
+    for order, token in orders.items():
+        ours = (e.key for e in entries.values() if e.token == token and e.state != State.GONE)
+        early |= order.behind(key for key in ours if key not in locked)
     # Unless the handler may have deleted its row, and added the next job under the same key.
     plan = _Plan(ledger, tx, own_edits and not ledger.target.table.reuses_keys_often)
     for key, outcome in outcomes.items():
@@ -112,10 +129,12 @@ def write_outcomes(
             plan.result.lost.add(key)
         elif entry.state == State.GONE:
             plan.orphans.append(key)
-        elif key not in locked:
+        elif key not in locked or (key in early and outcome.kind is not Kind.RELEASED):
             plan.result.busy.add(key)
         else:
             plan.decide(entry, outcome, grants[key])
+        if outcome.hold and key not in plan.result.busy:
+            plan.holds[key] = outcome.hold
     plan.carry_out()
     return plan.result
 
@@ -127,6 +146,7 @@ class _Plan:
         self._ledger, self._tx, self._own_edits = ledger, tx, own_edits
         self.result = SettleResult()
         self.orphans: list[Key] = []
+        self.holds: dict[Key, Hold] = {}
         self._marks: list[Key] = []
         self._failed: list[Key] = []
         self._forgotten: list[Key] = []
@@ -225,6 +245,8 @@ class _Plan:
 
     def carry_out(self) -> None:
         ledger, tx, sql = self._ledger, self._tx, self._ledger.sql
+        if self.holds:
+            write_holds(ledger, tx, self.holds)
         if self.orphans:
             delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries}"
             tx.count(delete, sql.keys.bind(self.orphans))

@@ -56,6 +56,11 @@ class Flag:
         name = name_of("Flag's column", column)
         vars(self).update(column=name, pending=pending, done=done, running=running, failed=failed)
 
+    @property
+    def can_stop_a_row(self) -> bool:
+        """Whether a handler may write a value that keeps its row from counting as delivered."""
+        return bool(self.running) or self.failed is not None
+
 
 @dataclass(frozen=True)
 class Delete:

@@ -15,15 +15,19 @@ class _Index(NamedTuple):
 
 
 class Indexes:
-    def __init__(self, table: ReflectedTable, mark: Mark) -> None:
+    """With `by_time`, it is about the index that has the rows of all groups in one order."""
+
+    def __init__(self, table: ReflectedTable, mark: Mark, *, by_time: bool = False) -> None:
         self._table, self._mark = table, mark
+        leading = [*table.grouping.columns, *(rank.column for rank in table.ranks)]
+        self._leading = [] if by_time else leading
         self._all = [_Index([column.name for column in table.real.primary_key])]
         self._all += [_Index(columns) for columns in table.unique.values()]
         for index in table.real.indexes:
             where = [str(v) for name, v in index.kwargs.items() if name.endswith("_where")]
             self._all.append(_Index([column.name for column in index.columns], " ".join(where)))
         first = table.key_columns[0] if table.scheduled is None else table.scheduled
-        order = list(dict.fromkeys([*(rank.column.name for rank in table.ranks), first.name]))
+        order = list(dict.fromkeys(column.name for column in (*self._leading, first)))
         if len(table.key_columns) == 1 and (key := table.key_columns[0].name) in order:
             del order[order.index(key) + 1 :]  # no two rows tie on it
         self._order = order
@@ -54,7 +58,7 @@ class Indexes:
         # Where there are partial indexes, it takes one to have several values' rows in one order.
         if table.dialect.catalog.partial_indexes and len(self._mark.pending_tests) > 1:
             return False
-        if table.scheduled is None and not table.ranks:
+        if table.scheduled is None and not self._leading:
             return mark in index.columns
         return start is not None and mark in index.columns[:start]
 
@@ -63,8 +67,8 @@ class Indexes:
         table, catalog, mark = self._table, self._table.dialect.catalog, self._mark
         leading = table.delivered is not table.scheduled and not catalog.partial_indexes
         columns = [table.delivered] if leading else []
-        columns += [*(rank.column for rank in table.ranks), table.scheduled, *table.key_columns]
-        descending = {rank.column.name for rank in table.ranks if rank.descending}
+        columns += [*self._leading, table.scheduled, *table.key_columns]
+        descending = {r.column.name for r in table.ranks if r.descending and self._leading}
         terms = [
             catalog.index_term(column) + (" DESC" if column.name in descending else "")
             for column in dict.fromkeys(columns)

@@ -13,6 +13,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import UserColumn, UserRow, UserType, Value
 from looper.errors import ConfigError
 from looper.table import columns
+from looper.table.groups import Grouping
 from looper.table.order import Rank
 from looper.table.spec import Spec
 
@@ -50,6 +51,8 @@ class ReflectedTable:
                     "it takes integer, text, UUID, binary and time keys"
                 )
         self.keys = self.dialect.keys(self.key_columns, self.dialect.engine.dialect)
+        grouped = [columns.find(spec, self.real, name, "group_by=...") for name in spec.group_by]
+        self.grouping = Grouping(self.dialect, [self.column(each) for each in grouped], grouped)
         self.ranks = self._ranks()
 
     @property
@@ -108,6 +111,8 @@ class ReflectedTable:
         sorts: dict[UserColumn, bool] = {}
         for name, descending in self.spec.order_by:
             sorts.setdefault(columns.find(self.spec, self.real, name, "order_by=..."), descending)
+        for column in self.grouping.columns:  # it is the same in all of a group's rows
+            sorts.pop(column, None)
         # An end that only repeats the usual order would cost speed, and retries their place.
         usual = [(c.name, False) for c in (self.scheduled, *self.key_columns) if c is not None]
         given = [(column.name, descending) for column, descending in sorts.items()]

@@ -13,6 +13,7 @@ from looper.db.types import Params, UserRow, Value
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.table.delivered import Clear, Delete, Delivered, Flag
+from looper.table.limit import Limit, checked_limit
 from looper.table.names import ColumnName, ColumnNames, is_text, name_of, names_of, sorts_of
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Spec(Generic[R]):
     """The options of an `Outbox`, checked."""
 
     retries_vary = False  # whether `retries_for` depends on the row
+    in_line: str | None = None  # in order, SQL for the rows that keep their place, if not `where`
 
     def __init__(
         self,
@@ -45,6 +47,10 @@ class Spec(Generic[R]):
         where: str | ColumnElement[bool] | None = None,
         timezone: str | tzinfo | None = None,
         version: "ColumnName | None" = None,
+        group_by: "ColumnNames | None" = None,
+        in_order: bool = False,
+        limit: Limit | None = None,
+        group_limit: Limit | None = None,
         lease: Duration = 30,
         max_attempts: int = 25,
         backoff: Backoff | None = None,
@@ -59,8 +65,9 @@ class Spec(Generic[R]):
         if not (where is None or is_text(where) or hasattr(where, "self_group")):
             raise ConfigError(f"where must be SQL text or an expression, not {where!r}")
         _refuse_frozen_time(where)
-        if not isinstance(null_is_due, bool):
-            raise ConfigError(f"null_is_due must be True or False, not {null_is_due!r}")
+        for name, switch in (("null_is_due", null_is_due), ("in_order", in_order)):
+            if not isinstance(switch, bool):
+                raise ConfigError(f"{name} must be True or False, not {switch!r}")
         if delivered is None and delivered_at is None:
             delivered_at = "delivered_at"
         self.scheduled_at = None if scheduled_at is None else name_of("scheduled_at", scheduled_at)
@@ -70,6 +77,11 @@ class Spec(Generic[R]):
         self.where = where
         self.zone = None if timezone is None else options.zone(timezone)
         self.version = None if version is None else name_of("version", version)
+        self.group_by, self.in_order = _group_columns(group_by), in_order
+        self.limit = checked_limit("limit", limit)
+        self.group_limit = checked_limit("group_limit", group_limit)
+        if self.group_limit and not self.group_by:
+            raise ConfigError("group_limit needs group_by; for the whole outbox, pass limit=")
         self.lease = options.seconds("lease", lease, least=0.5)
         self.max_attempts = options.count("max_attempts", max_attempts, most=1_000_000_000)
         self.backoff = checked(backoff, _DEFAULT_BACKOFF)
@@ -80,6 +92,21 @@ class Spec(Generic[R]):
         return self.delivered if isinstance(self.delivered, Flag) else None
 
     @property
+    def grouped(self) -> bool:
+        """With `in_order` alone, all rows are one group."""
+        return bool(self.group_by or self.in_order)
+
+    @property
+    def gated(self) -> bool:
+        """Whether what a process may claim depends on what others hold."""
+        return self.grouped or self.limit is not None
+
+    @property
+    def counts_running(self) -> bool:
+        limits = (self.limit, self.group_limit)
+        return self.in_order or any(limit and limit.running for limit in limits)
+
+    @property
     def mark(self) -> str | None:
         """The column that tells a pending row from a delivered one. `Delete()` has none."""
         if isinstance(self.delivered, Clear):
@@ -88,7 +115,9 @@ class Spec(Generic[R]):
 
     def _refuse_contradictions(self) -> None:
         written = [name for name in (self.flag and self.flag.column, self.delivered_at) if name]
-        for role, name in (("schedule", self.scheduled_at), ("version", self.version)):
+        roles = [("schedule", self.scheduled_at), ("version", self.version)]
+        roles += [("group", name) for name in self.group_by]
+        for role, name in roles:
             if name in written:
                 other = "; to have it emptied, pass delivered=Clear()" if role == "schedule" else ""
                 raise ConfigError(f"{name!r} can't be both the {role} and the mark{other}")
@@ -132,6 +161,14 @@ class Spec(Generic[R]):
 
 
 _DEFAULT_BACKOFF = Backoff()
+_MOST_GROUP_COLUMNS = 4
+
+
+def _group_columns(group_by: object) -> tuple[str, ...]:
+    names = [part.strip() for name in names_of("group_by", group_by) for part in name.split(",")]
+    if len(set(names)) > _MOST_GROUP_COLUMNS:
+        raise ConfigError(f"group_by takes up to {_MOST_GROUP_COLUMNS} columns, not {len(names)}")
+    return tuple(dict.fromkeys(names))
 
 
 def _mapper_of(table: object) -> "Mapper[UserRow] | None":

@@ -3,15 +3,16 @@
 import contextlib
 import contextvars
 import weakref
+from dataclasses import replace
 
-from sqlalchemy import Connection, Engine, Pool, Table
+from sqlalchemy import Connection, Engine, Pool, Table, inspect
 from sqlalchemy.exc import DBAPIError
 
 from looper import log, threads
 from looper.db import tables
 from looper.db.borrowed import BorrowedConnection
 from looper.db.dialects import dialect_for
-from looper.db.errors import ErrorKind, reason
+from looper.db.errors import Busy, ErrorKind, reason
 from looper.db.pool import OwnPool
 from looper.db.resolve import single_connection
 from looper.db.transaction import ORDINARY, Deadline, Transaction
@@ -31,14 +32,17 @@ def missing(connection: Connection) -> list[Table]:
     return [each for each in wanted if not catalog.has_table(connection, each.schema, each.name)]
 
 
-def prepare(transactor: Transactor, deadline: Deadline) -> None:
+def prepare(transactor: Transactor, deadline: Deadline, *, full: bool = False) -> None:
     """Create or upgrade the tables for a worker. An outage raises as it is, to be waited out."""
     try:
         if transactor.borrowed:
-            transactor.run(lambda tx: provide(tx.connection), deadline)
+            transactor.run(lambda tx: provide(tx.connection, full=full), deadline)
         else:
             transactor.dialect.tasks.create_database(transactor.engine)
-            _ensure(transactor, deadline)
+            _ensure(transactor, deadline, full=full)
+            # A role that may not add the later columns goes on without them.
+            with contextlib.suppress(ConfigError, Busy):
+                _ensure(transactor, replace(deadline, lock_wait=1), full=True)
     except DBAPIError as error:
         if transactor.dialect.error_kind(error) in (ErrorKind.UNEXPLAINED, ErrorKind.BUSY):
             raise
@@ -48,27 +52,33 @@ def prepare(transactor: Transactor, deadline: Deadline) -> None:
         ) from None
 
 
-def provide(connection: Connection, engine: Engine | None = None) -> None:
+def provide(connection: Connection, engine: Engine | None = None, *, full: bool = False) -> None:
     """See to it that a connection of the application's has the tables.
 
     Args:
         engine: The one that workers use, if the connection is not from it.
+        full: It needs the columns for a priority and a group.
     """
     engine = engine or connection.engine
     checked = engine.pool in _checked or single_connection(engine.url)
-    if not checked or missing(connection):
-        repair(connection, engine)
+    if not checked or missing(connection) or (full and not _is_full(connection)):
+        repair(connection, engine, full=full)
 
 
-def repair(connection: Connection, engine: Engine) -> None:
+def _is_full(connection: Connection) -> bool:
+    columns = inspect(connection).get_columns(NAME, connection.schema_for_object(tasks))
+    return {column["name"] for column in columns}.issuperset(tasks.c.keys())
+
+
+def repair(connection: Connection, engine: Engine, *, full: bool = False) -> None:
     """As `provide`, but whatever has been checked before."""
     dialect = dialect_for(engine)
     if dialect.in_process or single_connection(engine.url):
         # A second connection would wait for this one's write lock, or there can't be one.
         with dialect.tasks.changing_tables(connection):
-            _ensure(BorrowedConnection(connection), ORDINARY)
+            _ensure(BorrowedConnection(connection), ORDINARY, full=full)
     else:
-        _repair_aside(connection, engine)
+        _repair_aside(connection, engine, full)
     _checked.add(engine.pool)
 
 
@@ -77,7 +87,7 @@ def forget(engine: Engine) -> None:
     _checked.discard(engine.pool)
 
 
-def _repair_aside(connection: Connection, engine: Engine) -> None:
+def _repair_aside(connection: Connection, engine: Engine, full: bool) -> None:
     # On the caller's connection, DDL would commit its transaction, or hold up everyone else. This
     # one is outside the engine's pool, of which the caller may have the last connection.
     searched, absent = _searched(direct.transaction_on(connection)), missing(connection)
@@ -86,7 +96,7 @@ def _repair_aside(connection: Connection, engine: Engine) -> None:
         with contextlib.closing(OwnPool(engine, _PATIENCE)) as pool:
             home = pool.run(_home)
             if home in searched:
-                _ensure(pool, ORDINARY)
+                _ensure(pool, ORDINARY, full=full)
             elif absent:
                 raise _elsewhere(searched, home)
 
@@ -100,11 +110,11 @@ def _repair_aside(connection: Connection, engine: Engine) -> None:
         as_a_worker()  # a listener can't do without them, so workers must have them too
 
 
-def _ensure(transactor: Transactor, deadline: Deadline) -> None:
+def _ensure(transactor: Transactor, deadline: Deadline, *, full: bool) -> None:
     schema, absent = transactor.run(
         lambda tx: (tx.connection.schema_for_object(tasks), missing(tx.connection)), deadline
     )
-    table, ledger = tables_in(schema)
+    table, ledger = tables_in(schema, full=full or any(each.name == NAME for each in absent))
     tables.ensure(transactor, table, deadline, along_with=[ledger])
     if absent:
         log.info("tasks.created", table=NAME, database=transactor.engine.url.database)

@@ -14,7 +14,7 @@ from looper.tasks import arguments, store
 from looper.tasks import at as unix_at
 from looper.tasks.destination import Destination
 from looper.tasks.registry import task_of
-from looper.tasks.schema import lock_for
+from looper.tasks.schema import MAX_NAME, lock_for
 
 MAX_DELAY = 100 * 365 * 86400
 
@@ -28,6 +28,8 @@ def offload(
     at: datetime | None = None,
     delay: Duration | None = None,
     key: str | int | UUID | None = None,
+    priority: int = 0,
+    group: str | int | UUID | None = None,
     via: Literal["at"] | None = None,
 ) -> int:
     """Store a call for a `TaskWorker` to make, and return the task's id.
@@ -43,6 +45,8 @@ def offload(
         delay: Not before this long from now.
         key: While a task of this function with this key is neither finished nor parked, store
             nothing, and return that task's id.
+        priority: Among due tasks, or those of its group, a higher one goes first.
+        group: Groups take turns. Up to 200 characters.
         via: `"at"` also asks Unix `at` to run the task, so that no worker need be running.
 
     Raises:
@@ -59,12 +63,30 @@ def offload(
         key_lock=None if key is None else lock_for(task.name, str(key)),
         at=_moment(at, delay),
         delay=_seconds(delay),
+        priority=_priority(priority),
+        group_name=None if group is None else _group_name(group),
     )
     unix_at.refuse_while_importing()
     destination = Destination.joining(db)
     if via:
         return unix_at.add(destination, task, row)
     return destination.run(lambda connection: store.add(connection, row))
+
+
+def _priority(priority: object) -> int:
+    if not isinstance(priority, int):
+        raise ConfigError(f"priority must be a whole number, not {priority!r}")
+    return int(options.number("priority", priority, least=-(10**9), most=10**9))
+
+
+def _group_name(group: object) -> str:
+    name = str(group)
+    if not (isinstance(group, str | int | UUID) and name.isprintable() and len(name) <= MAX_NAME):
+        raise ConfigError(
+            f"group must be an integer, a UUID or up to {MAX_NAME} printable characters, "
+            f"not {repr(group)[:50]}"
+        )
+    return name
 
 
 def _seconds(delay: object) -> float:

@@ -20,6 +20,7 @@ from sqlalchemy import (
     text,
 )
 from sqlalchemy.dialects import mysql
+from sqlalchemy.schema import SchemaItem
 
 from looper.db.dialects import dialect_for
 from looper.db.types import UserRow
@@ -34,8 +35,12 @@ _MYSQL = ("mysql", "mariadb")
 _Time = DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *_MYSQL)  # in UTC
 
 
-def declare_tasks(metadata: MetaData) -> Table:
+def declare_tasks(metadata: MetaData, *, flow: bool = False) -> Table:
     """Declare `looper_tasks` and its ledger, so that Alembic creates them and doesn't drop them.
+
+    Args:
+        metadata: The application's.
+        flow: Also declare what `group=` and the limits need.
 
     Returns:
         The `looper_tasks` table.
@@ -45,15 +50,27 @@ def declare_tasks(metadata: MetaData) -> Table:
             f"{NAME} lives in the connection's default schema, not {metadata.schema!r}; "
             "declare it in a MetaData() of its own, and give Alembic both"
         )
-    if NAME in metadata.tables:
-        return metadata.tables[NAME]
+    table = metadata.tables[NAME] if NAME in metadata.tables else _declare(metadata, full=True)
+    Outbox(table, timezone="UTC", in_order=flow).ledger(metadata)
+    return table
+
+
+def _declare(metadata: MetaData, *, full: bool) -> Table:
+    """Without `full`, as in format 1, which serves until a task has a priority or a group."""
 
     def index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
         partial: dict[str, Any] = {"postgresql_where": text(where), "sqlite_where": text(where)}
         return Index(f"{NAME}_{name}", *columns, unique=unique, **partial)
 
     exact = String(MAX_NAME).with_variant(String(MAX_NAME, collation="utf8mb4_bin"), *_MYSQL)
-    table = Table(
+    later: list[SchemaItem] = [
+        Column("priority", Integer, nullable=False, server_default="0"),
+        Column("group_name", exact),
+        # They show a worker that either is in use. It then makes the indexes that claims need.
+        index("priority", "priority", where="priority <> 0"),
+        index("group", "group_name", where="group_name IS NOT NULL"),
+    ]
+    return Table(
         NAME,
         metadata,
         Column("id", BigInteger().with_variant(Integer(), "sqlite"), primary_key=True),
@@ -69,12 +86,11 @@ def declare_tasks(metadata: MetaData) -> Table:
         # For pruning. MySQL has no partial indexes, and finds due rows with this one too.
         index("done", "delivered_at", "scheduled_at", "id", where="delivered_at IS NOT NULL"),
         index("key", "key_lock", where="key_lock IS NOT NULL", unique=True),
+        *(later if full else []),
         sqlite_autoincrement=True,  # or a pruned task's id would come to mean another task
         mysql_engine="InnoDB",
         mariadb_engine="InnoDB",
     )
-    Outbox(table, timezone="UTC").ledger(metadata)
-    return table
 
 
 tasks = declare_tasks(MetaData())
@@ -92,12 +108,13 @@ calls = Table(
 
 
 @functools.lru_cache(maxsize=256)
-def tables_in(schema: str | None) -> tuple[Table, ...]:
+def tables_in(schema: str | None, *, full: bool = True) -> tuple[Table, ...]:
     """The table and its ledger, in the schema that a `schema_translate_map` has chosen."""
+    tables = (tasks if full else _declare(MetaData(), full=False), ledger)
     if schema is None:
-        return tasks, ledger
+        return tables
     metadata = MetaData()
-    return tuple(table.to_metadata(metadata, schema=schema) for table in (tasks, ledger))
+    return tuple(table.to_metadata(metadata, schema=schema) for table in tables)
 
 
 def check_name(what: str, name: object, prefix: str = "") -> None:

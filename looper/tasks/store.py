@@ -23,14 +23,15 @@ _MOST_NAMES = 100
 def add(connection: Connection, task: NewTask) -> int:
     """As `insert`, on a connection of the application's, and creating the tables if need be."""
     dialect = dialect_for(connection.engine)
-    seen = (NAME, connection.schema_for_object(tasks))
+    full = task.has_flow
+    seen = (NAME, connection.schema_for_object(tasks), full)
     if single_connection(connection.engine.url):
         # Nothing is remembered, since a test's rollback takes the tables with it. With no server
         # the insert is its own check: after a read, it would not wait for the write lock.
         if not dialect.in_process:
-            creation.provide(connection)
+            creation.provide(connection, full=full)
     elif seen not in connection.info:
-        creation.provide(connection)
+        creation.provide(connection, full=full)
         connection.info[seen] = True
     tx = direct.transaction_on(connection)
     try:
@@ -46,7 +47,7 @@ def add(connection: Connection, task: NewTask) -> int:
                 "connection's search path, and the user's rights"
             ) from None
     # They were dropped or altered, or rolled back with an earlier transaction.
-    creation.repair(connection, connection.engine)
+    creation.repair(connection, connection.engine, full=full)
     return insert(tx, task)
 
 

@@ -12,22 +12,25 @@ from sqlalchemy.exc import DBAPIError
 from looper import log, options
 from looper.control import Details, control_of
 from looper.db.errors import Busy
+from looper.db.reflection import reflect
 from looper.db.resolve import Database
-from looper.db.transaction import Deadline
+from looper.db.transaction import ORDINARY, Deadline, Transaction, escape
 from looper.db.transactor import Transactor
 from looper.errors import ConfigError
 from looper.ledger.ledger import Ledger
 from looper.options import Duration
 from looper.outbox import Outbox
+from looper.table.limit import Limit
 from looper.table.spec import Spec
-from looper.tasks import arguments, creation, discovery, store
+from looper.tasks import arguments, creation, discovery, flow, store
 from looper.tasks.registry import Task, registered, task_of
-from looper.tasks.schema import calls
+from looper.tasks.schema import JOB_PREFIX, NAME, calls, tasks
 from looper.worker.settings import is_async
 from looper.worker.worker import Worker
 
 _PRUNE_SECONDS = 60
 _RECOUNT_SECONDS = 5
+_LOOK_SECONDS = 0.25
 _MAX_KEEP = 50 * 365 * 86400
 
 
@@ -35,10 +38,23 @@ class _Tasks(Outbox[Any]):
     """The rows of some tasks. Those of others are never claimed, and so spend no attempt."""
 
     retries_vary = True
+    in_line = escape(
+        f"{NAME}.name NOT LIKE '{JOB_PREFIX}%'"
+    )  # no task overtakes one of another name
 
-    def __init__(self, known: dict[str, Task], lease: Duration) -> None:
-        super().__init__(calls, where=calls.c.name.in_(sorted(known)), lease=lease, timezone="UTC")
-        self._known = known
+    def __init__(self, worker: "TaskWorker", uses: flow.Uses) -> None:
+        self._known = worker._known()
+        super().__init__(
+            calls,
+            where=calls.c.name.in_(sorted(self._known)),
+            timezone="UTC",
+            order_by="priority desc" if uses.priorities else None,
+            group_by="group_name" if uses.groups or worker._needs_groups else None,
+            in_order=worker.in_order,
+            limit=worker.limit,
+            group_limit=worker.group_limit,
+            lease=worker.lease,
+        )
 
     def retries_for(self, row: Any) -> Spec[Any]:
         return self._known[row.name].retries
@@ -53,6 +69,9 @@ class TaskWorker(Worker):
             and in a Django project those in each app's `tasks` module.
         keep: How long a finished task stays in the table. Parked ones are never deleted.
         lease: How long after its worker's death a task is given to another.
+        in_order: The tasks of a `group` run one at a time, in order. Those with none are one group.
+        limit: A `Limit` on all tasks, across all hosts.
+        group_limit: A `Limit` on each group.
         concurrency: As for `Worker`, as are the options below.
         sleep: The longest wait between polls.
         timeout: For tasks that have none of their own.
@@ -64,6 +83,11 @@ class TaskWorker(Worker):
     tasks: Collection[Callable[..., object]] | None = None
     keep: Duration = timedelta(days=7)
     lease: Duration = 30
+    in_order: bool = False
+    limit: Limit | None = None
+    group_limit: Limit | None = None
+    _uses = flow.Uses()
+    _look_at = -math.inf
     _prune_at = -math.inf
     _recount_at = -math.inf
     _own_names: frozenset[str] = frozenset()
@@ -76,6 +100,9 @@ class TaskWorker(Worker):
         tasks: Collection[Callable[..., object]] | None = None,
         keep: Duration | None = None,
         lease: Duration | None = None,
+        in_order: bool | None = None,
+        limit: Limit | None = None,
+        group_limit: Limit | None = None,
         concurrency: int | None = None,
         sleep: Duration | None = None,
         timeout: Duration | None = None,
@@ -83,7 +110,13 @@ class TaskWorker(Worker):
         context: Callable[[], object] | None = None,
         stop_timeout: Duration | None = None,
     ) -> None:
-        own = {"tasks": tasks, "keep": keep, "lease": lease}
+        own: dict[str, object] = {
+            "tasks": tasks,
+            "keep": keep,
+            "lease": lease,
+            "in_order": in_order,
+        }
+        own |= {"limit": limit, "group_limit": group_limit}
         vars(self).update({name: value for name, value in own.items() if value is not None})
         super().__init__(
             db,
@@ -112,7 +145,11 @@ class TaskWorker(Worker):
 
     @property
     def table(self) -> Outbox[Any]:
-        return _Tasks(self._known(), self.lease)
+        return _Tasks(self, self._uses)
+
+    @property
+    def _needs_groups(self) -> bool:
+        return bool(self.in_order or self.group_limit)
 
     @property
     def deliver(self) -> Callable[[Any], object]:
@@ -137,14 +174,34 @@ class TaskWorker(Worker):
         return lambda row: own.get(row.name) or (default(row) if default else None)
 
     def _prepare(self, transactor: Transactor, deadline: Deadline) -> None:
-        creation.prepare(transactor, deadline)
+        creation.prepare(transactor, deadline, full=self._needs_groups)
+        self._uses = transactor.run(self._uses_at_start, deadline)
+        if self._uses.priorities or self._uses.groups or self._needs_groups:
+            flow.add_indexes(transactor, self.table, deadline)
         self._prune_at = self._recount_at = -math.inf
         self._own_names, self._unknown = frozenset(self._known()), {}
         if not self._own_names:
             log.warning("tasks.none", fix="import the modules that define your @task functions")
 
+    def _uses_at_start(self, tx: Transaction) -> flow.Uses:
+        found, _ = reflect(tx, tx.connection.schema_for_object(tasks), NAME)
+        return flow.in_use(tx, flow.Uses()) if "group_name" in found.c else flow.Uses()
+
+    def _before_report(self, report: Callable[[Callable[[Ledger, Transaction], Any]], Any]) -> None:
+        self._uses = report(lambda ledger, tx: self._uses_at_start(tx))
+
     def _describe(self, details: Details) -> Details:
         return details | {"unknown_tasks": dict(self._unknown)}
+
+    def _new_table(self, ledger: Ledger) -> Outbox[Any] | None:
+        spec, uses = ledger.spec, self._uses
+        if time.monotonic() >= self._look_at and "group_name" in ledger.target.table.real.c:
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+            uses = self._uses = ledger.run(lambda tx: flow.in_use(tx, self._uses), self._at_once())
+        if (spec.order_by or not uses.priorities) and (spec.group_by or not uses.groups):
+            return None
+        flow.add_indexes(ledger.transactor, self.table, ORDINARY)
+        return self.table
 
     def _chores(self, ledger: Ledger) -> None:
         self._report_unknown(ledger)

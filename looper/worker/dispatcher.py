@@ -7,6 +7,7 @@ from dataclasses import replace
 from looper.db.transaction import Deadline
 from looper.delivery.holder import FRESH_SECONDS, Holder, QueuedRow
 from looper.delivery.leases import Lease
+from looper.ledger.admission import Capacity
 from looper.ledger.draft import ClaimedBatch, Demand
 from looper.worker import sizing
 from looper.worker.prefetch import DEPTH, Claimed, Prefetch
@@ -23,13 +24,14 @@ class Dispatcher:
     def __init__(
         self, holder: Holder, runner: Runner, rate: float | None, deadline: Deadline, *, drain: bool
     ) -> None:
-        self._holder, self._runner, self._search = holder, runner, holder.search
+        self._holder, self._runner = holder, runner
         self._deadline, self._drain = deadline, drain
         self._rate = sizing.Rate(rate, time.monotonic())
         # An urgent row has to wait for the claims that are under way.
         ledger = holder.ledger
         most = ledger.transactor.dialect.quick_claim if ledger.spec.order_by else sizing.BATCH
-        self._ahead = sizing.Ahead(most=most)
+        self._batch_size = runner.handler.batch_size
+        self._ahead = sizing.Ahead(most=0 if self._batch_size else most)
         self._prefetch = Prefetch(holder)
         self._full_speed = False
         self._measured = (0, 0.0)  # the runner's rows and seconds, when `_ahead` was last set
@@ -43,14 +45,15 @@ class Dispatcher:
         self._adapt()
         load = self._load()
         # Queued rows may get stuck behind a slow one, and no one would say so.
-        longest = FRESH_SECONDS / 2 if load.queued or self._prefetch else sleep
+        waiting = load.queued or self._runner.shares.deferred or self._prefetch
+        longest = FRESH_SECONDS / 2 if waiting else sleep
         wanted = int(min(sizing.demand(load, self._ahead), self._rate.allowed(time.monotonic())))
         if not wanted or self._suspect_runs_alone():
             return min(longest, self._rate.wait, FRESH_SECONDS if load.behind else math.inf)
-        if self._search.suspects and load.free and not (self._suspect or self._prefetch):
+        if self._holder.search.suspects and load.free and not (self._suspect or self._prefetch):
             return self._start_suspect(load, longest)
         idle = not (load.busy or load.unrecorded or self._prefetch)
-        claimed = self._claim(wanted, thorough=self._drain and idle)
+        claimed = self._claim(self._demand(wanted, load, thorough=self._drain and idle))
         if claimed is None:
             return 0
         batch = self._hand_out(*claimed)
@@ -59,42 +62,61 @@ class Dispatcher:
         return min(longest, self._wait_for_more(batch, idle, sleep))
 
     def _load(self) -> sizing.Load:
-        runner, busy = self._runner, self._runner.busy
+        runner, leases = self._runner, self._holder.leases
+        busy, first_in_line = runner.busy, len(runner.queue)
+        queued = max(first_in_line, leases.waiting_in_turn())
+        others = (busy - first_in_line + runner.shares.deferred) * (self._batch_size or 1)
         return sizing.Load(
             slots=len(runner.slots),
             busy=busy,
-            queued=len(runner.queue),
-            unrecorded=self._holder.leases.count() - busy - self._prefetch.arrived(),
+            queued=queued,
+            unrecorded=max(leases.count() - queued - others - self._prefetch.arrived(), 0),
             put_off=self._holder.recorder.put_off,
         )
 
-    def _claim(self, rows: int, *, thorough: bool) -> Claimed | None:
+    def _demand(self, calls: int, load: sizing.Load, *, thorough: bool = False) -> Demand:
+        spec, size = self._holder.ledger.spec, self._batch_size
+        capacity = Capacity(load.slots, math.inf if self._prefetch else load.busy)
+        if size:
+            capacity = capacity._replace(groups=calls, run=size, rows_in_call=size, in_batches=True)
+        elif spec.in_order and not (spec.flag and spec.flag.can_stop_a_row):
+            # With such a flag, only its mark shows whether a row that returned was delivered.
+            capacity = capacity._replace(run=self._ahead.run(load.slots))
+        rows = size * (calls if spec.grouped else 1) if size else calls
+        return Demand(rows, sizing.MAX_BYTES, thorough, capacity=capacity, deadline=self._deadline)
+
+    def _claim(self, demand: Demand) -> Claimed | None:
         """The next batch, or None if there is time to start another claim first."""
-        demand = Demand(rows, sizing.MAX_BYTES, thorough=thorough, deadline=self._deadline)
         self._holder.gave_back = False
-        if self._full_speed and rows >= self._ahead.most:
-            self._prefetch.start(replace(demand, thorough=False))
+        if self._full_speed and demand.rows >= self._ahead.most:
+            capacity = demand.capacity._replace(busy=math.inf)  # it will have changed by then
+            self._prefetch.start(replace(demand, thorough=False, capacity=capacity))
             if len(self._prefetch) < DEPTH:
                 return None
         self._full_speed = False
         return self._prefetch.take() if self._prefetch else self._holder.claim(demand)
 
     def _hand_out(self, batch: ClaimedBatch, rows: list[QueuedRow]) -> ClaimedBatch:
-        self._full_speed = len(rows) >= self._ahead.most
-        self._rate.spend(len(rows))
+        # In order, the next claim would find these same groups still held.
+        overlaps = not self._holder.ledger.spec.in_order
+        self._full_speed = overlaps and len(rows) >= self._ahead.most > 0
+        batches = len(set(batch.admission.groups.values())) or bool(rows) if self._batch_size else 0
+        self._rate.spend(batches or len(rows))
         self._runner.give(rows, self._ahead.low_water)
         if rows:
             self._ahead = self._ahead.after_claim(len(rows), batch.size)
         return batch
 
     def _wait_for_more(self, batch: ClaimedBatch, idle: bool, sleep: float) -> float:
-        holder = self._holder
+        holder, admission = self._holder, batch.admission
+        sleep = min(sleep, max(admission.opens_at - time.monotonic(), 0))
         if self._drain:
-            self.exhausted = idle and not (batch.keys or holder.leases or holder.gave_back)
-            return sleep if holder.leases else 0
+            waits = bool(holder.leases) or admission.paced_until < math.inf
+            self.exhausted = idle and not (batch.keys or waits or holder.gave_back)
+            return sleep if waits else 0
         if not batch.keys:
-            self._search.tidy(self._deadline)
-        return self._search.next_due(sleep, self._deadline)
+            holder.search.tidy(self._deadline)
+        return sleep if admission.closed else holder.search.next_due(sleep, self._deadline)
 
     def _suspect_runs_alone(self) -> bool:
         if self._suspect is not None and not self._suspect.keys:
@@ -102,14 +124,14 @@ class Dispatcher:
         return self._suspect is not None and self._suspect_is_alone
 
     def _has_room_for_suspect(self) -> bool:
-        return bool(self._search.suspects and not self._suspect and self._load().free)
+        return bool(self._holder.search.suspects and not self._suspect and self._load().free)
 
     def _start_suspect(self, load: sizing.Load, longest: float) -> float:
         """Run one row that may have killed its process. Returns how long to wait."""
-        is_last_attempt = next(iter(self._search.suspects.values()))
+        is_last_attempt = next(iter(self._holder.search.suspects.values()))
         if is_last_attempt and load.busy:
             return longest  # let the slots empty
-        batch, rows = self._holder.claim(Demand(1, suspect=True, deadline=self._deadline))
+        batch, rows = self._holder.claim(replace(self._demand(1, load), rows=1, suspect=True))
         self._hand_out(batch, rows)
         for lease, _, _ in rows:
             self._suspect, self._suspect_is_alone = lease, batch.alone
@@ -118,6 +140,7 @@ class Dispatcher:
     def _adapt(self) -> None:
         """Claim further ahead while handlers are quick, and give back rows stuck behind one."""
         runner = self._runner
+        runner.take_back_deferred(time.monotonic() - FRESH_SECONDS)
         finished, seconds = runner.totals()
         rows_before, seconds_before = self._measured
         if runner.is_stuck():
@@ -137,7 +160,7 @@ class Dispatcher:
         self._prefetch.give_back()
         # They are the oldest, so the next claim should find them first.
         self._holder.sync()
-        self._search.rewind()
+        self._holder.search.rewind()
 
     def close(self) -> None:
         self.take_back()

@@ -19,6 +19,7 @@ class Handler:
     on_failure: Callable[[UserRow, BaseException, bool], None]
     context: Callable[[], Value] | None
     timeout: Callable[[UserRow], float | None] | None  # for a row; None if no row has one
+    batch_size: int = 0  # if `deliver` takes a list of rows
     source: Source | None = None
 
     def call(self, row: UserRow, control: Control) -> None:

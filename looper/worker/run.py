@@ -13,7 +13,7 @@ from looper.db.errors import Busy
 from looper.db.outage import Outage
 from looper.db.pool import OwnPool
 from looper.db.resolve import single_connection, source_of
-from looper.db.transaction import Deadline
+from looper.db.transaction import ORDINARY, Deadline
 from looper.db.wakeups import Wakeups
 from looper.delivery.holder import Counts, Holder
 from looper.errors import ConfigError, LooperError
@@ -79,6 +79,7 @@ class Run:
         opening = replace(self._deadline, lock_wait=5)
         worker._prepare(self._pool, opening)
         events = WorkerEvents(self._handler, control)
+        self._outbox = settings.outbox_of(worker)  # what it has found may bear on the options
         holder = Holder(self._pool, self._outbox, events, outage=self._outage, deadline=opening)
         self._holder = holder
         parts.callback(self._pool.close)
@@ -116,6 +117,9 @@ class Run:
     def _step(self) -> float:
         assert self._holder and self._dispatcher
         self._worker._chores(self._holder.ledger)
+        if outbox := self._worker._new_table(self._holder.ledger):
+            self._dispatcher.take_back()
+            self._holder.change_spec(outbox, ORDINARY)
         return self._dispatcher.step(self._sleep)
 
     def _turn(self) -> object:
@@ -156,7 +160,8 @@ class Run:
 
     def _details(self) -> Details:
         runner, since = self._runner, self._outage.since
-        running = [attempt for slot in runner.slots if (attempt := slot.attempt)] if runner else []
+        attempts = [each for slot in runner.slots if (each := slot.attempt)] if runner else []
+        running = [member for attempt in attempts for member in attempt.members]
         handled, seconds = runner.totals() if runner else (0, 0)
         return vars(self._counts()) | {
             "running": [str(each.holder.ledger.public_key(each.key)) for each in running],

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,15 +22,24 @@ from looper.loop import Looper, call_hook, check_callable, check_spelling
 from looper.options import Duration
 from looper.outbox import Outbox, as_outbox, run_report
 from looper.table.delivered import Delivered
-from looper.table.names import sorts_of
+from looper.table.limit import Limit
+from looper.table.names import names_of, sorts_of
 from looper.worker.handler import Handler
 
 T = TypeVar("T")
 
-MAX_CONCURRENCY = 10_000
+MAX_CONCURRENCY = MAX_BATCH = 10_000
 _TABLE_OPTIONS = ("lease", "max_attempts", "backoff", "where", "scheduled_at", "delivered_at")
 # A worker may well have attributes of its own by these names.
-_SHARED_NAMES = ("delivered", "null_is_due", "order_by")
+_SHARED_NAMES = (
+    "delivered",
+    "null_is_due",
+    "order_by",
+    "in_order",
+    "group_by",
+    "limit",
+    "group_limit",
+)
 _NOTHING = contextlib.nullcontext()
 
 
@@ -44,6 +54,7 @@ class WorkerBase(Looper):
     rate: float | None = None
     context: Value = None
     stop_timeout: Duration | None = None
+    batch_size: int | None = None
 
     def _spellings(self) -> dict[str, str]:
         return {name: name for name in _TABLE_OPTIONS} | super()._spellings()
@@ -53,6 +64,15 @@ class WorkerBase(Looper):
 
     def _chores(self, ledger: Ledger) -> None:
         """Called before each round of claiming, where an outage is waited out."""
+
+    def _new_table(self, ledger: Ledger) -> Outbox[UserRow] | None:
+        """The table with other options, if it is time to go on with those."""
+        return None
+
+    def _before_report(
+        self, report: Callable[[Callable[[Ledger, Transaction], Value]], Value]
+    ) -> None:
+        """Called before a command looks at the table, with a way to look first."""
 
     def _describe(self, details: Details) -> Details:
         """What to tell a host, given what any worker would."""
@@ -76,7 +96,11 @@ def option(worker: WorkerBase, name: str) -> Value:
     if inspect.ismethod(value) and value.__self__ is worker:
         parameters = inspect.signature(value.__func__).parameters
         variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
-        if len(parameters) == (name == "deliver") and "self" not in parameters and not variadic:
+        if (
+            len(parameters) == name.startswith("deliver")
+            and "self" not in parameters
+            and not variadic
+        ):
             return value.__func__
     return value
 
@@ -93,6 +117,7 @@ def check_options(worker: WorkerBase) -> None:
     if worker.context is not None:
         check_callable("context", worker.context)
     check_callable("deliver", option(worker, "deliver"))
+    check_callable("deliver_batch", option(worker, "deliver_batch"))
 
 
 def outbox_of(worker: WorkerBase) -> Outbox[UserRow]:
@@ -118,9 +143,13 @@ def _would_change(outbox: Outbox[UserRow], name: str, value: object) -> bool:
     """Whether the table's option could take this value, and has another."""
     if name == "delivered":
         return isinstance(value, Delivered) and value != outbox.delivered
-    if name == "null_is_due":
-        return value is True and not outbox.null_is_due
+    if name in ("null_is_due", "in_order"):
+        return value is True and not getattr(outbox, name)
+    if name in ("limit", "group_limit"):
+        return isinstance(value, Limit) and value != getattr(outbox, name)
     try:
+        if name == "group_by":
+            return names_of(name, value) not in ((), outbox.group_by)
         return sorts_of(value) not in ((), outbox.order_by)
     except ConfigError:
         return False
@@ -132,19 +161,14 @@ def _tables_option(name: str) -> ConfigError:
 
 def handler_of(worker: WorkerBase) -> Handler:
     check_options(worker)
-    deliver = option(worker, "deliver")
-    if (
-        getattr(deliver, "__qualname__", "") == "Worker.deliver"
-        and deliver.__module__ == "looper.worker.worker"
-    ):
-        raise ConfigError(
-            f"{type(worker).__name__} has no handler; pass deliver=, or define deliver(self, row)"
-        )
+    name, batch_size = _handlers_name(worker)
+    deliver = option(worker, name)
     try:
         with contextlib.suppress(ValueError):  # some built-ins have no signature
             inspect.signature(deliver, follow_wrapped=False).bind(None)
     except TypeError as error:
-        raise ConfigError(f"deliver must take one argument, the row ({error})") from None
+        what = "a list of rows" if batch_size else "the row"
+        raise ConfigError(f"{name} must take one argument, {what} ({error})") from None
 
     def on_failure(row: UserRow, error: BaseException, parked: bool) -> None:
         control_of(worker).last_error = log.summary(error)
@@ -153,7 +177,29 @@ def handler_of(worker: WorkerBase) -> Handler:
         except BaseException as leaving:
             control_of(worker).abort(leaving)
 
-    return Handler(deliver, on_failure, worker._handler_context(), worker._timeouts())
+    return Handler(deliver, on_failure, worker._handler_context(), worker._timeouts(), batch_size)
+
+
+def _handlers_name(worker: WorkerBase) -> tuple[str, int]:
+    """And the size of its batches, or 0. A worker may have its own use for either name alone."""
+    single, batch = (_is_given(worker, name) for name in ("deliver", "deliver_batch"))
+    if batch and worker.batch_size is not None:
+        return "deliver_batch", options.count("batch_size", worker.batch_size, most=MAX_BATCH)
+    if single and (worker.batch_size is None or spelling.is_used(worker, "batch_size")):
+        return "deliver", 0
+    if batch:
+        raise ConfigError("deliver_batch needs batch_size, the most rows to give it at once")
+    if worker.batch_size is not None:
+        raise ConfigError("batch_size needs deliver_batch(self, rows), in place of deliver")
+    raise ConfigError(
+        f"{type(worker).__name__} has no handler; pass deliver=, or define deliver(self, row)"
+    )
+
+
+def _is_given(worker: WorkerBase, name: str) -> bool:
+    method = option(worker, name)
+    inherited = getattr(method, "__qualname__", "") == f"Worker.{name}"
+    return not (inherited and method.__module__ == "looper.worker.worker")
 
 
 def is_async(function: object) -> bool:
@@ -191,6 +237,7 @@ def finder_of(worker: WorkerBase) -> Callable[[], Engine] | None:
 def inspect_table(worker: WorkerBase, report: Callable[[Ledger, Transaction], T]) -> T:
     """Run a report on the worker's table, as the worker sees it."""
     bind, surroundings = database_of(worker)
+    worker._before_report(functools.partial(run_report, outbox_of(worker), bind, surroundings))
     return run_report(outbox_of(worker), bind, surroundings, report)
 
 

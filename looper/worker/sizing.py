@@ -15,8 +15,8 @@ class Load:
     """How a worker's rows stand.
 
     Attributes:
-        busy: Rows that are running or queued.
-        queued: Those of them that no slot has started.
+        busy: The slots that its rows would fill. A batch, or a group in order, fills one.
+        queued: Rows that no slot has started.
         unrecorded: Finished rows whose outcome is not written yet.
         put_off: Those of them that wait for a lock or for the end of an outage.
     """
@@ -60,6 +60,10 @@ class Ahead:
     def low_water(self) -> int:
         """Claim again when only this many are queued."""
         return int(min(self.rows, self.by_time / 2))
+
+    def run(self, slots: int) -> int:
+        """How many rows one slot will get to soon."""
+        return 1 + int(min(self.rows, self.by_time / slots))
 
     def after_handlers(self, slots: int, seconds_each: float) -> "Ahead":
         """Go up to twice as far while handlers are quick."""

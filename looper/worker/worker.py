@@ -17,11 +17,13 @@ class Worker(WorkerBase):
         db: A URL, Engine, Session, sessionmaker or scoped_session, or a function returning one.
         table: A name, a `Table`, an ORM class or an `Outbox`.
         deliver: The handler, called with each row. It may be `async def`.
+        deliver_batch: In its place, a handler that is called with a list of rows.
+        batch_size: The most rows in such a list.
         concurrency: How many rows run at once, on threads or on one event loop.
         sleep: The longest wait between polls.
         timeout: Past this, an async handler is cancelled and fails. A thread is logged with its
             stack, makes the worker unhealthy, and keeps its row.
-        rate: The most rows to start each second in this process.
+        rate: The most handler calls to start each second in this process.
         context: A function, such as `app.app_context`, whose result is entered around each row.
         stop_timeout: End the process, with status 1, if a stop takes longer than this.
     """
@@ -32,6 +34,8 @@ class Worker(WorkerBase):
         table: Value = None,
         *,
         deliver: Callable[[UserRow], object] | None = None,
+        deliver_batch: Callable[[list[UserRow]], object] | None = None,
+        batch_size: int | None = None,
         concurrency: int | None = None,
         sleep: Duration | None = None,
         timeout: Duration | None = None,
@@ -45,6 +49,10 @@ class Worker(WorkerBase):
 
     def deliver(self, row: UserRow, /) -> Value:
         """Deliver one row. Returning marks it delivered; an exception has it retried."""
+        raise NotImplementedError
+
+    def deliver_batch(self, rows: list[UserRow], /) -> Value:
+        """Deliver up to `batch_size` rows of one group. An exception applies to them all."""
         raise NotImplementedError
 
     def on_failure(self, row: UserRow, error: Exception, parked: bool, /) -> Value:

@@ -9,9 +9,11 @@ from collections import deque
 
 from looper.control import Control
 from looper.delivery.attempt import Attempt
+from looper.delivery.batch import batch_from
 from looper.delivery.holder import FRESH_SECONDS, Holder, QueuedRow
 from looper.errors import Postpone
 from looper.worker.handler import Handler
+from looper.worker.runners.shares import Shares
 
 
 class Slot:
@@ -20,7 +22,9 @@ class Slot:
     def __init__(self) -> None:
         self.attempt: Attempt | None = None
         self.started = 0.0
-        self.finished = 0  # rows, however they ended
+        self.finished = 0  # what it took from the queue, however that ended
+        self.queued = 0  # rows that it put there when their turn came, less those it deferred
+        self.batched = 0  # rows that ran along with the first of a batch
         self.seconds = 0.0  # spent on them
         self.thread: int | None = None
 
@@ -37,6 +41,7 @@ class Runner(abc.ABC):
         self.handler, self.holder, self.control = handler, holder, control
         self.slots = [Slot() for _ in range(count)]
         self.queue: deque[QueuedRow] = deque()
+        self.shares = Shares()
         self.closing = False
         self.lazy = holder.ledger.target.rows.lazy
         # Each row starts from this, so that it sees the caller's log fields and no other row's.
@@ -46,15 +51,18 @@ class Runner(abc.ABC):
 
     @property
     def busy(self) -> int:
-        """Rows that are queued or running."""
-        return self._given - sum(slot.finished for slot in self.slots)
+        """Rows that are queued or running, less those in a batch or in turn behind another."""
+        return self._given - sum(slot.finished - slot.queued for slot in self.slots)
 
     def totals(self) -> tuple[int, float]:
         """How many rows have ended, and the seconds that they took."""
-        return sum(slot.finished for slot in self.slots), sum(slot.seconds for slot in self.slots)
+        rows = sum(slot.finished + slot.batched for slot in self.slots)
+        return rows, sum(slot.seconds for slot in self.slots)
 
     def give(self, rows: list[QueuedRow], low_water: int) -> None:
         """Queue rows, and ask for more when only `low_water` are left."""
+        if rows and (turns := rows[0][0].turns):
+            rows, turns.handed_out = [row for row in rows if row[1] not in turns.before], True
         self._low_water = low_water
         self._given += len(rows)
         self.queue.extend(rows)
@@ -76,6 +84,11 @@ class Runner(abc.ABC):
                 lease, key, _ = self.queue.pop()
                 self.holder.give_back(lease, key)
                 self._given -= 1
+        self.take_back_deferred(math.inf)
+
+    def take_back_deferred(self, claimed_before: float) -> None:
+        for lease, key, _ in self.shares.take(claimed_before) if self.shares.deferred else ():
+            self.holder.give_back(lease, key)
 
     def close(self) -> None:
         """Give back the rows not started, and wait for the others."""
@@ -83,6 +96,7 @@ class Runner(abc.ABC):
         self.closing = True
         self.ring(len(self.slots))
         self.join()
+        self.take_back()  # any whose turn came meanwhile
 
     def overdue(self) -> list[tuple[Slot, Attempt]]:
         limit, now = self.handler.timeout, time.monotonic()
@@ -112,13 +126,36 @@ class Runner(abc.ABC):
                 break
             if len(self.queue) == self._low_water:
                 control.wake()
-            if not (control.stopping or control.paused):
+            if control.stopping or control.paused:
+                self.holder.give_back(lease, key)
+                slot.finished += 1
+            elif lease.share and not self.shares.admit((lease, key, row)):
+                slot.queued -= 1
+            else:
                 slot.started = time.monotonic()
-                return Attempt(self.holder, lease, key, row)
-            self.holder.give_back(lease, key)
-            slot.finished += 1
+                attempt = Attempt(self.holder, lease, key, row)
+                return batch_from(attempt, size) if (size := self.handler.batch_size) else attempt
         control.wake()
+        is_working = not (control.stopping or control.paused)
+        if is_working and self.shares.deferred and (spare := self.shares.spare()):
+            slot.queued, slot.started = slot.queued + 1, time.monotonic()
+            return batch_from(Attempt(self.holder, *spare), self.handler.batch_size)
         return None
+
+    def pass_turn(self, slot: Slot, attempt: Attempt) -> None:
+        """Queue the rows that were waiting for an attempt to end, unless they were given back."""
+        lease, members = attempt.lease, attempt.members
+        slot.batched += len(members) - 1
+        if lease.share and (deferred := self.shares.leave(lease.groups[attempt.key])):
+            slot.queued += 1
+            self.queue.appendleft(deferred)
+        if not lease.turns or (key := lease.turns.after.get(members[-1].key)) not in lease.waiting:
+            return
+        if time.monotonic() - lease.claimed_at > FRESH_SECONDS:
+            self.holder.give_back(lease, key)  # by now another group, or a late row, may be next
+        else:
+            slot.queued += 1
+            self.queue.append((lease, key, lease.turns.rows[key]))
 
     def finish(self, attempt: Attempt, error: BaseException | None) -> None:
         if attempt.released and error is None:

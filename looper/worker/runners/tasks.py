@@ -81,11 +81,13 @@ class TaskRunner(Runner):
             token = current.set(attempt)
             try:
                 if (
-                    attempt.is_fresh(slot.started) or await self._refresh(attempt)
+                    attempt.may_start(slot.started) or await self._prepare(attempt)
                 ) and attempt.start():
                     slot.attempt = attempt
                     await self._run(attempt, outer)
             finally:
+                if attempt.lease.turns or attempt.lease.share:
+                    self.pass_turn(slot, attempt)
                 slot.finish()
             current.reset(token)
             clean = not task.cancelling() and _same(contextvars.copy_context(), self.variables)
@@ -93,10 +95,12 @@ class TaskRunner(Runner):
                 await asyncio.sleep(0)
                 turn = time.monotonic()
 
-    async def _refresh(self, attempt: Attempt) -> bool:
+    async def _prepare(self, attempt: Attempt) -> bool:
         try:
             async with self._rereading:  # one reading serves many slots
-                return attempt.is_fresh(time.monotonic()) or await self._aside(attempt.refresh)
+                if not (attempt.is_fresh(time.monotonic()) or await self._aside(attempt.refresh)):
+                    return False
+            return attempt.may_start(time.monotonic()) or await self._aside(attempt.prepare)
         except asyncio.CancelledError:
             attempt.give_back()
             raise

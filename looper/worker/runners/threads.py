@@ -50,9 +50,11 @@ class ThreadRunner(Runner):
                 if attempt is None:
                     self._bell.get()
                     continue
-                if (attempt.is_fresh(slot.started) or attempt.refresh()) and attempt.start():
+                if (attempt.may_start(slot.started) or attempt.prepare()) and attempt.start():
                     slot.attempt = attempt
                     self.variables.copy().run(self._run, attempt)
+                if attempt.lease.turns or attempt.lease.share:
+                    self.pass_turn(slot, attempt)
                 slot.finish()
 
     def _run(self, attempt: Attempt) -> None:

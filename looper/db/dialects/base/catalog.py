@@ -43,6 +43,7 @@ class Catalog(abc.ABC):
     """DDL is returned as it would be typed, with nothing escaped."""
 
     partial_indexes = True
+    ddl_commits = False
 
     def __init__(self, driver: Dialect, quote: Callable[..., str]) -> None:
         self.driver, self.quote = driver, quote
@@ -69,6 +70,10 @@ class Catalog(abc.ABC):
 
     def has_table(self, connection: Connection, schema: str | None, name: str) -> bool:
         return inspect(connection).has_table(name, schema)
+
+    def may_read(self, tx: Transaction, schema: str | None, name: str) -> bool:
+        """Whether this role has rights on such a table. Quick, but it may miss a temporary one."""
+        return self.has_table(tx.connection, schema, name)
 
     def create_table(self, table: Table, *, temporary: bool = False) -> list[str]:
         """The statements that make a table and its indexes.

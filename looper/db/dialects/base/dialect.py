@@ -22,6 +22,7 @@ from sqlalchemy import (
 from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.db.dialects.base.catalog import Catalog
+from looper.db.dialects.base.flow import FlowOps
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import LedgerOps
 from looper.db.dialects.base.tasks import TaskOps
@@ -59,6 +60,7 @@ class Dialect(abc.ABC):
     usual_driver: ClassVar[str]
     keys: ClassVar[type[Keys]]
     ops: ClassVar[type[LedgerOps]]
+    flow_ops: ClassVar[type[FlowOps]]
     tasks: ClassVar[TaskOps]
     catalog_class: ClassVar[type[Catalog]]
     typed_times: ClassVar[type[TimeColumn]]
@@ -183,6 +185,10 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def checksum(self, sql: str) -> str:
         """A number that depends on a value, and is 0 for NULL or empty."""
+
+    @abc.abstractmethod
+    def group_id(self, names: Sequence[str], columns: Sequence[UserColumn]) -> str:
+        """Short text that is equal for values which the columns' own `=` takes as equal."""
 
     def size(self, sql: str, column: UserColumn) -> str:
         """About how many bytes a value takes."""

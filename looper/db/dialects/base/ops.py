@@ -4,7 +4,7 @@ In the SQL, `_entry` is the ledger. Locks are always taken on the row first, and
 """
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Terms:
     stamp: str  # the second part of the digest
     digest: str
     layout: int
+    flow_values: Mapping[str, str]  # further columns of its entry, and their values
     set_mark: str | None  # the assignments that mark it, or None if it is deleted
     clears_time: bool  # they empty its `scheduled_at`
     # Of a row and its entry:
@@ -253,11 +254,13 @@ class LedgerOps:
     def order_by(self, scan: Scan) -> str:
         return scan.order
 
-    def new_entry(self, keys: str, seen: str, digest: str) -> str:
+    def new_entry(self, keys: str, seen: str, digest: str, group: str | None = None) -> str:
         """The middle of an insert of new entries, up to its FROM."""
         terms = self.terms
+        names = [*self.keys.names, *terms.flow_values, NEW_ENTRY]
+        flow = {**terms.flow_values, "group_id": group} if group else terms.flow_values
+        values = [keys, *flow.values(), seen, digest, str(terms.layout)]
         return (
-            f"INTO {terms.ledger} ({', '.join(self.keys.names)}, {NEW_ENTRY}) "
-            f"SELECT {keys}, {seen}, {digest}, {terms.layout}, "
+            f"INTO {terms.ledger} ({', '.join(names)}) SELECT {', '.join(values)}, "
             f":token, :holder, {terms.clock} + :expiry, 1, 0, 0"
         )

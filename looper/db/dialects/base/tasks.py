@@ -23,6 +23,13 @@ class NewTask(NamedTuple):
     key_lock: str | None
     at: datetime | None = None
     delay: float = 0
+    priority: int = 0
+    group_name: str | None = None
+
+    @property
+    def has_flow(self) -> bool:
+        """Whether it needs the columns that format 1 lacks."""
+        return bool(self.priority) or self.group_name is not None
 
 
 class Inserted(NamedTuple):
@@ -84,11 +91,13 @@ class TaskOps(abc.ABC):
         return contextlib.nullcontext()
 
 
-def insert_sql(table: str, now: str, due: str, *, keyed: bool) -> str:
+def insert_sql(table: str, now: str, due: str, task: NewTask) -> str:
     columns = "name, arguments, created_at, scheduled_at"
     values = f":name, :arguments, {now}, {due}"
-    if keyed:
-        return f"INSERT INTO {table} ({columns}, key_lock) VALUES ({values}, :key_lock)"
+    if task.key_lock is not None:
+        columns, values = f"{columns}, key_lock", f"{values}, :key_lock"
+    if task.has_flow:
+        columns, values = f"{columns}, priority, group_name", f"{values}, :priority, :group_name"
     return f"INSERT INTO {table} ({columns}) VALUES ({values})"
 
 
@@ -98,6 +107,8 @@ def insert_params(task: NewTask, now: str, at: str | None) -> Params:
         "arguments": task.arguments,
         "key_lock": task.key_lock,
         "delay": task.delay,
+        "priority": task.priority,
+        "group_name": task.group_name,
         "now": now,
         "at": at,
     }

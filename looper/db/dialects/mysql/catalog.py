@@ -30,6 +30,7 @@ def error_code(error: DBAPIError) -> int:
 
 class MySQLCatalog(Catalog):
     partial_indexes = False
+    ddl_commits = True
 
     def complete(self, tx: Transaction, table: Table) -> TableFacts:
         engine = table.kwargs.get(f"{self.driver.name}_engine", "InnoDB")
@@ -93,13 +94,23 @@ class MySQLCatalog(Catalog):
             raise
         return True
 
+    def may_read(self, tx: Transaction, schema: str | None, name: str) -> bool:
+        # With no error to catch, whose traceback would keep the caller's dropped claims alive.
+        query = (
+            "SELECT 1 FROM information_schema.tables "
+            "WHERE table_schema = coalesce(:schema, database()) AND table_name = :name"
+        )
+        return bool(tx.rows(query, {"schema": schema, "name": name}))
+
     def create_table(self, table: Table, *, temporary: bool = False) -> list[str]:
         # Each statement commits, so only a single one keeps the table from being seen half made.
         create = self.render(CreateTable(table, if_not_exists=True))
         for index in sorted(table.indexes, key=lambda index: str(index.name)):
             kind = "UNIQUE KEY" if index.unique else "KEY"
             columns = ", ".join(index.columns.keys())
-            create = create.replace("\n)", f",\n\t{kind} {index.name} ({columns})\n)")
+            create = create.replace(
+                "\n)", f",\n\t{kind} {unescape(self.quote(index.name))} ({columns})\n)"
+            )
         return [create.replace("TABLE", "TEMPORARY TABLE", 1) if temporary else create]
 
     def create_index(self, index: Index) -> str:

@@ -1,14 +1,16 @@
 """Connections to MariaDB and MySQL, and their errors."""
 
 import math
+from collections.abc import Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
-from sqlalchemy import Connection, Enum
+from sqlalchemy import Connection, Enum, String
 from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 
 from looper.db.dialects.base.dialect import Dialect
 from looper.db.dialects.mysql.catalog import MySQLCatalog, error_code
+from looper.db.dialects.mysql.flow import MariaDBFlowOps, MySQLFlowOps
 from looper.db.dialects.mysql.ops import MariaDBOps, MySQLKeys, MySQLOps
 from looper.db.dialects.mysql.tasks import MariaDBTasks, MySQLTasks
 from looper.db.dialects.mysql.times import MySQLTextTimes, MySQLTimes, MySQLTimestamps
@@ -31,6 +33,7 @@ class MySQL(Dialect):
     usual_driver = "mysql+pymysql"
     keys = MySQLKeys
     ops: ClassVar[type[MySQLOps]] = MySQLOps
+    flow_ops: ClassVar[type[MySQLFlowOps]] = MySQLFlowOps
     tasks = MySQLTasks()
     catalog_class = MySQLCatalog
     typed_times = MySQLTimes
@@ -52,6 +55,7 @@ class MySQL(Dialect):
             "SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, "
             f"sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = DEFAULT, {settings}"
         )
+        connection.info["looper_patient"] = True
         return True
 
     def _check_driver(self, connection: Connection) -> None:
@@ -92,12 +96,24 @@ class MySQL(Dialect):
         is_enum = isinstance(column.type, Enum)
         return f"CAST({sql} AS UNSIGNED)" if is_enum else super().sortable(sql, column)
 
+    def group_id(self, names: Sequence[str], columns: Sequence[UserColumn]) -> str:
+        # A text's weights are what its collation compares. Most also ignore spaces at the end.
+        parts = [
+            f"weight_string(rtrim({name}))"
+            if isinstance(column.type, String)
+            else f"concat({name})"
+            for name, column in zip(names, columns, strict=True)
+        ]
+        joined = self.join([f"coalesce(hex({part}), 'null')" for part in parts])
+        return f"CONVERT(left(sha2({joined}, 256), 32) USING ascii)"
+
     def checksum(self, sql: str) -> str:
         return f"coalesce(crc32({sql}), 0)"
 
 
 class MariaDB(MySQL):
     ops = MariaDBOps
+    flow_ops = MariaDBFlowOps
     tasks = MariaDBTasks()
 
     def _own_settings(self, idle_seconds: int) -> str:

@@ -34,7 +34,7 @@ class MySQLTasks(TaskOps):
             due = f"timestampadd(MICROSECOND, :delay * 1e6, {_NOW})"
         else:
             due = f"least({_NOW}, :now)"
-        sql = insert_sql(table, _NOW, due, keyed=task.key_lock is not None)
+        sql = insert_sql(table, _NOW, due, task)
         if task.key_lock is not None:
             sql = self.on_latest_rows(tx, f"{sql} ON DUPLICATE KEY UPDATE id = last_insert_id(id)")
         at = without_zone(task.at) if task.at else None

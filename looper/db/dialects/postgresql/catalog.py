@@ -49,6 +49,10 @@ class PostgreSQLCatalog(Catalog):
     def definition(self, tx: Transaction, schema: str | None, name: str) -> str:
         return str(tx.scalar(_DEFINITION, {"name": unescape(self.quote(schema, name))}))
 
+    def may_read(self, tx: Transaction, schema: str | None, name: str) -> bool:
+        query = f"SELECT has_table_privilege({_THE_TABLE}, 'SELECT')"
+        return bool(tx.scalar(query, {"name": unescape(self.quote(schema, name))}))
+
     def namespace(self, tx: Transaction) -> str:
         return str(tx.scalar("SELECT CAST(current_schemas(false) AS text)"))
 

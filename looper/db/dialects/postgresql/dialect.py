@@ -3,14 +3,15 @@
 import contextlib
 import re
 import selectors
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from sqlalchemy import URL, Connection, Enum, LargeBinary, String
+from sqlalchemy import URL, Connection, Enum, Integer, LargeBinary, String
 from sqlalchemy.exc import DBAPIError
 
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.postgresql.catalog import PostgreSQLCatalog
+from looper.db.dialects.postgresql.flow import PostgreSQLFlowOps
 from looper.db.dialects.postgresql.ops import PostgreSQLKeys, PostgreSQLOps
 from looper.db.dialects.postgresql.tasks import PostgreSQLTasks
 from looper.db.dialects.postgresql.times import PostgreSQLTextTimes, PostgreSQLTimes
@@ -84,6 +85,7 @@ class PostgreSQL(Dialect):
     usual_driver = "postgresql+psycopg"
     keys = PostgreSQLKeys
     ops = PostgreSQLOps
+    flow_ops = PostgreSQLFlowOps
     tasks = PostgreSQLTasks()
     catalog_class = PostgreSQLCatalog
     typed_times = PostgreSQLTimes
@@ -133,6 +135,19 @@ class PostgreSQL(Dialect):
 
     def checksum(self, sql: str) -> str:
         return f"coalesce(hashtext(nullif(CAST({sql} AS text) COLLATE \"C\", '')), 0)"
+
+    def group_id(self, names: Sequence[str], columns: Sequence[UserColumn]) -> str:
+        # An array is hashed by its elements' own equality, which may ignore case, as in citext.
+        parts = [
+            name
+            if isinstance(column.type, Integer | Enum)  # an enum's hash changes with a restore
+            else f"hash_array_extended(ARRAY[{name}], 0)"
+            for name, column in zip(names, columns, strict=True)
+        ]
+        texts = [f"coalesce(CAST({part} AS text), 'null')" for part in parts]
+        if any(isinstance(column.type, Enum) for column in columns):
+            return f"left(encode(sha256(convert_to({self.join(texts)}, 'UTF8')), 'hex'), 32)"
+        return texts[0] if len(texts) == 1 else self.join(texts)
 
     def size(self, sql: str, column: UserColumn) -> str:
         if isinstance(column.type, String | LargeBinary) and not isinstance(column.type, Enum):

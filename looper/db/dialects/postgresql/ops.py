@@ -1,7 +1,7 @@
 """On PostgreSQL a set is an array, and one statement finds, locks, claims and reads a page."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from uuid import UUID
 
@@ -79,7 +79,10 @@ class PostgreSQLOps(LedgerOps):
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
         limits = {"limit": room.rows, "bytes": min(room.bytes, 1e18)}
-        *found, totals = self.keys.fold(tx.rows(self._fused_claim(scan), params | limits))
+        query = self.fused_claim(
+            lambda values: f"{self.scan_query(scan, *values)} {self.lock_rows}"
+        )
+        *found, totals = self.keys.fold(tx.rows(query, params | limits))
         if (won := _WON(totals)) is None:
             candidates = [Candidate(*_CANDIDATE(row)) for row in found]
             return self.claim_fitting(tx, candidates, params, room)
@@ -87,13 +90,14 @@ class PostgreSQLOps(LedgerOps):
             keys=list(map(_KEY, found)),
             tail=[Candidate(*_CANDIDATE(row)) for row in found[-2:]],
             size=_SIZE(totals),
-            won=won,
+            won=int(won),
             rows=list(map(_VALUES, found)) if self.terms.value_columns else None,
         )
 
-    def _fused_claim(self, scan: Scan) -> str:
-        """Gives each candidate with its values, and then a row of totals.
+    def fused_claim(self, search: Callable[[list[str]], str], *, grouped: bool = False) -> str:
+        """Gives each candidate with its group and its values, and then a row of totals.
 
+        `search` makes a query that locks the candidates, and selects what it is given too.
         Too many bytes claim nothing. If they fit, sizes and all but the latest position are left
         out, as each value costs time on both sides.
         """
@@ -102,26 +106,27 @@ class PostgreSQLOps(LedgerOps):
         entry = [f"{terms.digest} AS digest", f"{terms.due_if_found} AS due"]
         entry += [] if terms.seen_is_position else [f"{terms.seen} AS seen"]
         seen = "coalesce(looper_at, -1)" if terms.seen_is_position else "seen"
-        found = self.scan_query(scan, *entry, *values)
+        found = search([*entry, *values])
+        group = "looper_group" if grouped else None
         fits = "(SELECT fits FROM total)"
         results = [
             f"CASE WHEN NOT {fits} OR looper_at = (SELECT latest FROM total) THEN looper_at END",
             f"CASE WHEN NOT {fits} THEN looper_size END",
-            "NULL",
+            group or "NULL",
             *(f"CASE WHEN {fits} THEN value_{n} END" for n in range(len(values))),
         ]
         totals = [
             *["NULL"] * (len(self.keys.names) + 1),
             "size",
-            "CASE WHEN fits THEN (SELECT count(*) FROM won) END",
+            "CASE WHEN fits THEN (SELECT CAST(count(*) AS text) FROM won) END",
             *["NULL"] * len(values),
         ]
         return (
-            f"WITH found AS MATERIALIZED ({found} {self.lock_rows}), "
+            f"WITH found AS MATERIALIZED ({found}), "
             "total AS (SELECT max(looper_at) AS latest, CAST(sum(looper_size) AS bigint) AS size, "
             f"sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} AS fits FROM found), "
             # The scan's subquery read an older snapshot, so only this write can say who won.
-            f"won AS (INSERT {self.new_entry(keys, seen, 'digest')} "
+            f"won AS (INSERT {self.new_entry(keys, seen, 'digest', group)} "
             f"FROM found WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
             f"SELECT {keys}, {', '.join(results)} FROM found "
             f"UNION ALL SELECT {', '.join(totals)} FROM total"

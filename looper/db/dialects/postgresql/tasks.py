@@ -24,7 +24,7 @@ class PostgreSQLTasks(TaskOps):
             due = f"{_NOW} + :delay * interval '1 second'"
         else:
             due = f"least({_NOW}, CAST(:now AS timestamptz))"
-        sql = insert_sql(table, _NOW, due, keyed=task.key_lock is not None)
+        sql = insert_sql(table, _NOW, due, task)
         if task.key_lock is None:
             sql += " RETURNING id, true"
         else:

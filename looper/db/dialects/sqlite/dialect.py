@@ -15,7 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from looper.db import checksums
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.sqlite.catalog import SQLiteCatalog
-from looper.db.dialects.sqlite.ops import SQLiteKeys, SQLiteOps
+from looper.db.dialects.sqlite.ops import SQLiteFlowOps, SQLiteKeys, SQLiteOps
 from looper.db.dialects.sqlite.tasks import SQLiteTasks
 from looper.db.dialects.sqlite.times import SQLiteTimes, in_numbered_zone
 from looper.db.errors import ErrorKind
@@ -63,6 +63,7 @@ class SQLite(Dialect):
     usual_driver = "sqlite"
     keys = SQLiteKeys
     ops = SQLiteOps
+    flow_ops = SQLiteFlowOps
     tasks = SQLiteTasks()
     catalog_class = SQLiteCatalog
     watcher = VersionPoller
@@ -168,6 +169,17 @@ class SQLite(Dialect):
 
     def checksum(self, sql: str) -> str:
         return f"CASE WHEN {sql} IS NULL THEN 0 ELSE looper_crc(CAST({sql} AS BLOB)) END"
+
+    def group_id(self, names: Sequence[str], columns: Sequence[UserColumn]) -> str:
+        # Each comparison goes by the column's collation, which may be NOCASE or RTRIM.
+        parts = [
+            f"CASE WHEN typeof({name}) <> 'text' THEN quote({name}) "
+            f"WHEN {name} = rtrim(lower({name})) THEN quote(rtrim(lower({name}))) "
+            f"WHEN {name} = lower({name}) THEN quote(lower({name})) "
+            f"WHEN {name} = rtrim({name}) THEN quote(rtrim({name})) ELSE quote({name}) END"
+            for name in names
+        ]
+        return parts[0] if len(parts) == 1 else self.join(parts)
 
     def join(self, parts: Sequence[str]) -> str:
         pattern = ",".join(part if part.isdigit() else "%s" for part in parts)

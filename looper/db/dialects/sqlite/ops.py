@@ -5,6 +5,7 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 
+from looper.db.dialects.base.flow import FlowOps
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import OVERSIZE, LedgerOps
 from looper.db.transaction import Transaction, driver_of
@@ -38,6 +39,14 @@ class SQLiteOps(LedgerOps):
             yield
         finally:
             driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, before)
+
+
+class SQLiteFlowOps(FlowOps):
+    branch = "SELECT * FROM ({})"
+
+    def lock_gates(self, tx: Transaction, query: str, params: Params) -> int:
+        tx.write()
+        return len(tx.rows(query, params))
 
 
 def _to_json(value: object) -> object:

@@ -28,7 +28,7 @@ class SQLiteTasks(TaskOps):
         now = datetime.now(UTC)
         due = task.at or now + timedelta(seconds=task.delay)
         params = insert_params(task, without_zone(now), without_zone(due))
-        sql = insert_sql(table, ":now", ":at", keyed=task.key_lock is not None)
+        sql = insert_sql(table, ":now", ":at", task)
         if task.key_lock is not None:
             sql += " ON CONFLICT (key_lock) WHERE key_lock IS NOT NULL DO NOTHING"
         written = run_insert(tx, sql, params)

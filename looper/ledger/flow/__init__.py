@@ -1,0 +1,1 @@
+"""What may start, across all hosts: limits, rates and holds."""

@@ -1,0 +1,1 @@
+"""Claim from groups in turn."""
