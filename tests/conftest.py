@@ -19,6 +19,7 @@ OTHER_DATABASES = set(ALL_DATABASES) - set(servers.chosen_databases())
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*kinds): run on these; mariadb includes mysql")
+    config.addinivalue_line("markers", "alone: needs an idle machine, so runs only with -m alone")
 
 
 def pytest_generate_tests(metafunc):
@@ -37,6 +38,8 @@ def pytest_collection_modifyitems(config, items):
             wanted = item.callspec.params["kind"] not in OTHER_DATABASES
         else:
             wanted = not os.environ.get("LOOPER_TEST_DATABASES")
+        if item.get_closest_marker("alone") and config.option.markexpr != "alone":
+            wanted = False
         (kept if wanted else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

@@ -45,9 +45,9 @@ def slow_worker(url, seconds, concurrency):
     return len(starts), starts[0], starts[-1] + seconds
 
 
-def helper(url, rows, limit):
+def helper(url, rows, limit, table="mailings"):
     handler = peers.Handler()
-    while claims := next_for_delivery(url, "mailings", limit=limit):
+    while claims := next_for_delivery(url, table, limit=limit):
         for claim in claims:
             with claim as row:
                 handler(row)

@@ -1,15 +1,17 @@
-// Drains graphile-worker at its tuned settings. Usage: node graphile.mjs URL ROWS QUEUE CONCURRENCY
+// Drains graphile-worker at its tuned settings, in named queues if GROUPS is above 0.
+// Usage: node graphile.mjs URL ROWS QUEUE CONCURRENCY GROUPS
 import { Logger, makeWorkerUtils, run } from "graphile-worker";
 
 const [connectionString, ...numbers] = process.argv.slice(2);
-const [rows, size, concurrentJobs] = numbers.map(Number);
+const [rows, size, concurrentJobs, groups] = numbers.map(Number);
+const queue = groups ? `'g' || n % ${groups}` : "null";
 const logger = new Logger(() => () => {});
 const utils = await makeWorkerUtils({ connectionString, logger });
 const sql = (text) => utils.withPgClient((client) => client.query(text));
 await utils.migrate();
 await sql(`SELECT count(*) FROM graphile_worker.add_jobs(ARRAY(
-  SELECT ('task', to_json(repeat('x', 100)), null, null, null, null, null, null)
-    ::graphile_worker.job_spec FROM generate_series(1, ${rows})))`);
+  SELECT ('task', to_json(repeat('x', 100)), ${queue}, null, null, null, null, null)
+    ::graphile_worker.job_spec FROM generate_series(1, ${rows}) n))`);
 await sql("VACUUM ANALYZE");
 await sql("CHECKPOINT");
 
@@ -19,8 +21,10 @@ const task = () => {
   started ??= performance.now();
   if (++handled === rows) finish();
 };
-const worker = { concurrentJobs, maxPoolSize: concurrentJobs + 1, localQueue: { size } };
-const preset = { worker: { ...worker, completeJobBatchDelay: 0, failJobBatchDelay: 0 } };
+const worker = { concurrentJobs, maxPoolSize: concurrentJobs + 1, localQueue: { size: size || -1 } };
+// With one slot, a completion that is put off leaves the only queue locked until the next poll.
+const delay = concurrentJobs > 1 ? 0 : -1;
+const preset = { worker: { ...worker, completeJobBatchDelay: delay, failJobBatchDelay: delay } };
 const runner = await run({ connectionString, logger, taskList: { task }, preset });
 await finished;
 await runner.stop();

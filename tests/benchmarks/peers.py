@@ -29,10 +29,37 @@ class Handler:
         return rows / seconds
 
 
-def graphile(url, rows, queue, concurrency):
-    script = Path(__file__).with_name("graphile.mjs")
-    command = ["node", script, plain_url(url), *map(str, (rows, queue, concurrency))]
+def graphile(url, rows, queue, concurrency, groups=0):
+    return _node("graphile.mjs", url, rows, queue, concurrency, groups)
+
+
+def pg_boss(url, rows, batch, concurrency, groups):
+    return _node("pgboss.mjs", url, rows, batch, concurrency, groups)
+
+
+def _node(script, url, *numbers):
+    command = ["node", Path(__file__).with_name(script), plain_url(url), *map(str, numbers)]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def dbos(url, rows, groups):
+    """A partitioned queue that runs one workflow of each partition at a time."""
+    from dbos import DBOS, SetEnqueueOptions
+
+    handler = Handler()
+    DBOS(config={"name": "peer", "system_database_url": plain_url(url), "log_level": "ERROR"})
+    task = DBOS.workflow(name="task")(lambda body: handler(body))
+    DBOS.launch()
+    # Until it is registered, nothing is taken from it.
+    for n in range(rows):
+        with SetEnqueueOptions(queue_partition_key=str(n % groups)):
+            DBOS.enqueue_workflow("tasks", task, BODY)
+    DBOS.register_queue("tasks", partition_concurrency=1, polling_interval_sec=0.001)
+    while handler.calls < rows:
+        time.sleep(0.01)
+    rate = handler.rate(rows)
+    DBOS.destroy()
+    return rate
 
 
 async def open_pgqueuer(url):

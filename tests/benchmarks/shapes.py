@@ -45,7 +45,8 @@ def build(db, rows, outbox, key="PRIMARY KEY", **columns):
     db.execute(f"CREATE TABLE mailings (id INTEGER {key}, body TEXT, {kinds})".format(**words))
     db.execute(f"INSERT INTO mailings SELECT id, body, {values} FROM source".format(**words))
     db.execute("DROP TABLE source")
-    db.execute(target_of(outbox, db.engine).index_ddl())
+    for statement in target_of(outbox, db.engine).index_ddl().split(";"):
+        db.execute(statement)
     rest(db)
 
 

@@ -17,6 +17,7 @@ OUTAGES = {"restart", "read-only", "promotion"}
 class Run:
     process: int
     start: float
+    group: str
     end: float = math.inf
     result: str | None = None
 
@@ -34,9 +35,9 @@ def read_runs(folder):
     for path in folder.glob("record-*"):
         process, running = int(path.name.partition("-")[2]), {}
         for line in path.read_text().splitlines():
-            event, key, moment = line.split()
+            event, key, moment, group = line.split()
             if event == "start":
-                running.setdefault(key, []).append(run := Run(process, float(moment)))
+                running.setdefault(key, []).append(run := Run(process, float(moment), group))
                 runs[int(key)].append(run)
             else:
                 run = running[key].pop(0)

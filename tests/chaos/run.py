@@ -20,6 +20,7 @@ from tests import servers
 from tests.benchmarks.harness import databases
 from tests.chaos import database
 from tests.chaos.check import Fault, check
+from tests.chaos.flow import check_flow
 from tests.chaos.seat import Seat
 from tests.chaos.shapes import SHAPES
 from tests.support import Database, eventually, utc
@@ -52,6 +53,8 @@ class Chaos:
         self.db, self.folder, self.lease, self.sabotage = db, folder, lease, sabotage
         self.kinds = CONDITIONS + faults_for(db.kind) if kinds is None else kinds
         self.shape_name, self.shape = shape, SHAPES[shape](db.kind)
+        if self.shape.flow:  # long rows would take up the limit for as long as they last
+            self.kinds = [kind for kind in self.kinds if kind != "long rows"]
         self.provider_flag = folder / "provider-down"
         self.chance = random.Random(seed)
         self.numbers, self.keys = itertools.count(), itertools.count(1)
@@ -91,6 +94,8 @@ class Chaos:
         broken, repeats = check(
             self.db, self.shape, self.folder, self.bodies, self.edits, self.faults
         )
+        if self.shape.flow:
+            broken += check_flow(self.shape, self.folder, self.edits, self.faults)
         (self.folder / "broken").write_text("\n".join(broken))
         return broken, repeats
 
@@ -141,6 +146,8 @@ class Chaos:
             # As an operator would, retry the rows whose last attempt met a provider outage.
             failures = outbox.failed(self.db.engine)
             victims = [f.key for f in failures if f.parked and PROVIDER_ERROR in f.error]
+            if self.shape.flow.get("in_order"):
+                victims = self.free_groups([f.key for f in failures if f.parked])
             if victims:
                 outbox.retry(self.db.engine, *victims)
             elif not (status.due or status.scheduled or status.running or status.retrying):
@@ -150,6 +157,14 @@ class Chaos:
             if time.monotonic() > deadline:
                 return
             time.sleep(0.2)
+
+    def free_groups(self, parked):
+        """Cancel the rows that can never succeed. Returns the others, to be retried."""
+        hopeless = [key for key in parked if self.bodies[key] in ("poison", "fatal")]
+        for key in hopeless:
+            self.edits[key] = "cancel"
+            self.write(self.shape.update(key, scheduled_at=None))
+        return [key for key in parked if key not in hopeless]
 
     def write(self, statement, params=None):
         with self.restarting:
@@ -292,8 +307,9 @@ class Chaos:
 
     def edit(self, seat):
         for key in self.recent(10):
-            edit = self.chance.choice(["delete", "cancel", "mark", "now", "postpone"])
-            if edit == "now" and self.bodies[key] == "scrub":
+            edits = ["delete", "cancel", "mark", "now", "postpone"]
+            edit = self.chance.choice(edits + ["move", "late"] * bool(self.shape.flow))
+            if edit in ("now", "late") and self.bodies[key] == "scrub":
                 continue  # with a new time and new content, it would rightly count as a new row
             if self.edits.setdefault(key, edit) is not edit:
                 continue
@@ -304,6 +320,10 @@ class Chaos:
                 "now": self.shape.update(key, scheduled_at=utc()),
                 "postpone": self.shape.update(key, scheduled_at=utc(2)),
             }
+            if edit == "move":
+                statements[edit] = self.shape.update(key, tenant=self.shape.tenant(key + 1))
+            # To its group, it is as a row that has committed late.
+            statements["late"] = self.shape.update(key, scheduled_at=utc(-3600))
             self.write(statements[edit])
 
 

@@ -1,7 +1,8 @@
 """Break Looper, to show that the checks can fail. Nothing else here knows its internals."""
 
-from looper.delivery import leases, session
+from looper.delivery import attempt, leases, session
 from looper.ledger import write
+from looper.ledger.flow.usage import Usage
 from looper.ledger.outcome import DELIVERED
 
 
@@ -40,3 +41,14 @@ def parking():
         plan._failed.clear()
 
     write._Plan._put_back = leave_status
+
+
+def limits():
+    """Each worker takes the limits to be its own."""
+    running = Usage.running
+    Usage.running = lambda usage, group=None, with_own=True: with_own and running(usage, group)
+
+
+def turns():
+    """The rest of a run goes on after a failure."""
+    attempt.Attempt._end_turn = lambda _attempt: None

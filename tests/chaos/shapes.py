@@ -3,9 +3,11 @@
 The record knows a row by its *number*, which no other row of the run ever has.
 """
 
+from types import MappingProxyType
+
 from sqlalchemy import Column, Integer, MetaData, String, Table, Text, select
 
-from looper import Delete, Flag, Outbox
+from looper import Delete, Flag, Limit, Outbox
 from tests.support import LEDGER, Time, UtcNow, effects, mailings, utc
 
 
@@ -27,6 +29,7 @@ class Plain:
     table, ledger = mailings, LEDGER
     mark_event = "UPDATE OF delivered_at"  # as a trigger names it
     writes_running = False
+    flow = MappingProxyType({})  # options for groups and limits
 
     def __init__(self, kind):
         self.number = self.table.c.id
@@ -151,4 +154,45 @@ class Statuses(Plain):
         return found
 
 
-SHAPES = {"plain": Plain, "delete": Deleting, "status": Statuses}
+class Tenants(Plain):
+    """Rows are in groups, of which one is large and one is NULL."""
+
+    table = mailings_with(Column("delivered_at", Time), Column("tenant", Integer))
+
+    def outbox(self, **options):
+        return Outbox("mailings", group_by="tenant", **self.flow, **options)
+
+    def create(self, db):
+        self.table.create(db.engine)
+        effects.create(db.engine)
+        for name, order in {
+            "due": "scheduled_at, id",
+            "of_tenant": "tenant, scheduled_at, id",
+        }.items():
+            terms = (
+                f"(delivered_at, {order})" if db.mysql else f"({order}) WHERE delivered_at IS NULL"
+            )
+            db.execute(f"CREATE INDEX {name} ON mailings {terms}")
+
+    def tenant(self, number):
+        return 100 if number % 7 == 0 else number % 30 or None
+
+    def new_row(self, number):
+        return {"id": number, "tenant": self.tenant(number)}
+
+
+class InOrder(Tenants):
+    flow = MappingProxyType({"in_order": True, "limit": Limit(running=20)})
+
+
+class Limited(Tenants):
+    flow = MappingProxyType({"limit": Limit(running=12, rate=500), "group_limit": Limit(running=2)})
+
+
+SHAPES = {
+    "plain": Plain,
+    "delete": Deleting,
+    "status": Statuses,
+    "in-order": InOrder,
+    "limited": Limited,
+}

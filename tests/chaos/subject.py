@@ -26,7 +26,9 @@ def number(row):
 
 
 def note(event, row):
-    os.write(record, f"{event} {number(row)} {time.time()}\n".encode())
+    os.write(
+        record, f"{event} {number(row)} {time.time()} {getattr(row, 'tenant', None)}\n".encode()
+    )
 
 
 def begin(row):

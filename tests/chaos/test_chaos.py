@@ -68,3 +68,29 @@ def test_the_checker_notices_mishandled_failures(
     chaos = Chaos(empty, tmp_path, shape=shape, kinds=[], sabotage=sabotage)
     broken, _repeats = chaos.run(rows=20, faults=1, slow=0, patience=5)
     assert any(words in each for each in broken), broken
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.only("postgresql")
+def test_no_group_overlaps_or_reorders_under_faults(empty, tmp_path):
+    survive(empty, tmp_path, "in-order", rows=360, stretch=0)
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.only("sqlite")
+def test_no_limit_is_exceeded_under_faults(empty, tmp_path):
+    survive(empty, tmp_path, "limited", rows=700, stretch=0)
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("shape", "sabotage", "slow", "words"),
+    [("limited", "limits", 1, "running at once"), ("in-order", "turns", 0, "went past another")],
+)
+def test_the_checker_notices_a_broken_gate(
+    empty, tmp_path, monkeypatch, shape, sabotage, slow, words
+):
+    monkeypatch.setattr("tests.chaos.run.BODIES", {"plain": 9, "flaky": 1})
+    chaos = Chaos(empty, tmp_path, shape=shape, kinds=[], lease=1, sabotage=sabotage)
+    broken, _repeats = chaos.run(rows=60 if slow else 600, faults=1, slow=slow, patience=5)
+    assert any(words in each for each in broken), broken

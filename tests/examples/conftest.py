@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-NEED_POSIX = ["test_docs.py", "test_fastapi.py", "test_flask.py", "test_scripts.py"]
+NEED_POSIX = ["test_docs.py", "test_fastapi.py", "test_flask.py", "test_flow.py", "test_scripts.py"]
 collect_ignore = NEED_POSIX if sys.platform == "win32" else []
 
 

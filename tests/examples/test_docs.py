@@ -64,6 +64,17 @@ def test_the_testing_page(spawn, tmp_path):
     assert "2 passed" in spawn([sys.executable, "-m", "pytest", "test_page.py"]).ends()
 
 
+@pytest.mark.only("sqlite")
+def test_the_flow_page(db):
+    names = {}
+    for code in blocks("docs/flow.md"):
+        exec(code, names)
+    db.add(recipient="nobody")
+    db.add(2)
+    names["Mailer"](db.engine).drain()
+    assert db.delivered() == [2, 3]
+
+
 def test_the_outboxes_on_the_table_page():
     class Base(DeclarativeBase):
         pass

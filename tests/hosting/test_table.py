@@ -65,6 +65,7 @@ def test_status_counts_each_row_once_and_names_the_holder(db, table):
     holder = f"{socket.gethostname()[:60]}:{os.getpid()}"
     counts = {"due": 3, "scheduled": 3, "running": 1, "retrying": 1, "parked": 1}
     assert (found.pop("unscheduled"), found.pop("filtered")) == (1, 0)
+    assert found.pop("held") == []
     assert found == {"table": "mailings", **counts, "holders": {holder: [6]}, "missing_index": None}
     assert f"{holder}: 6" in table("status")
     only = table("status", "--json", "--where", "id < 3")

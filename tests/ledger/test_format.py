@@ -11,9 +11,12 @@ from looper import (
     Flag,
     GiveUp,
     Outbox,
+    TaskWorker,
     Worker,
     current_claim,
     next_for_delivery,
+    offload,
+    task,
     task_status,
 )
 from tests.support import LEDGER, eventually, utc
@@ -368,3 +371,35 @@ def test_a_role_that_may_not_alter_goes_on_with_the_releases_ledger(db, spawn_ol
     spawn_old(script, db.url).ends()
     db.add(2)
     assert send_all(plain_user(db), BRIEF) == [1, 2] == db.delivered()
+
+
+@servers
+@pytest.mark.usefixtures("old_task_tables")
+def test_a_role_that_may_not_alter_goes_on_with_the_releases_tasks(empty, spawn_old):
+    script = """
+        import sys
+        from looper import TaskWorker
+
+        TaskWorker(sys.argv[1], tasks=[]).drain()
+    """
+    spawn_old(script, empty.url).ends()
+    role = f"u{empty.name}"
+    account = f"{role}@'127.0.0.1'" if empty.mysql else role
+    empty.execute(f"CREATE USER {account}")
+    for table in ("looper_tasks", "looper_looper_tasks_delivered_at"):
+        empty.execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO {account}")
+    if not empty.mysql:
+        empty.execute(f"GRANT USAGE ON looper_tasks_id_seq TO {account}")
+    url = make_url(empty.url).set(username=role)
+    offload(url, nothing)
+    with pytest.raises(ConfigError, match="ADD COLUMN priority"):
+        offload(url, nothing, priority=1)
+    assert TaskWorker(url, tasks=[nothing]).drain().delivered == 1
+    TaskWorker(empty.url, tasks=[nothing]).drain()  # which may, and does
+    offload(url, nothing, priority=1)
+    assert TaskWorker(url, tasks=[nothing]).drain().delivered == 1
+
+
+@task
+def nothing():
+    pass

@@ -41,7 +41,7 @@ def test_a_damaged_table_is_upgraded_and_keeps_its_tasks(empty, first):
     found = inspect(empty.engine)
     assert {"key_lock", "created_at"} <= {c["name"] for c in found.get_columns("looper_tasks")}
     indexes = {index["name"] for index in found.get_indexes("looper_tasks")}
-    assert indexes == {"looper_tasks_key", "looper_tasks_due", "looper_tasks_done"}
+    assert indexes == {f"looper_tasks_{n}" for n in ("key", "due", "done", "priority", "group")}
     assert delivered(empty.url) == (0 if first == "worker" else 2)
 
 
