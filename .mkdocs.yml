@@ -6,6 +6,7 @@ nav:
   - quickstart.md
   - Using it:
       - your-table.md
+      - flow.md
       - guarantees.md
       - testing.md
       - production.md
