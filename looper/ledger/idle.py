@@ -19,7 +19,10 @@ def has_free_row(tx: Transaction, sql: Sql, lanes: Iterable[Lane], window: Param
 def has_due_row(tx: Transaction, sql: Sql, window: Params) -> bool:
     """Whether a row is due, be it a new one or a retry."""
     free = f"_entry.token IS NULL AND ({sql.afresh} OR _entry.held_until <= {sql.clock})"
-    due = sql.due if sql.target.table.spec.null_is_due else sql.reached
+    schedule = sql.target.schedule
+    # The index can't be relied on for times whose spelling has not been looked at.
+    by_index = schedule and schedule.spelling is None and not sql.target.table.spec.null_is_due
+    due = sql.reached if by_index else sql.due
     pending = (
         f"SELECT 1 FROM {sql.table} WHERE {sql.pending} AND {sql.where} AND {due} "
         f"AND coalesce({sql.of_entry(free)}, 1 = 1) LIMIT 1"

@@ -123,4 +123,4 @@ def test_the_model_notices_sabotage(empty, monkeypatch, broken):
     else:
         monkeypatch.setattr(Usage, "room", lambda *_: 99 if broken == "limit" else 0)
     with pytest.raises((AssertionError, ExceptionGroup)):
-        run_machine(empty, broken == "order", examples=60)
+        run_machine(empty, broken == "order", examples=300)

@@ -235,4 +235,4 @@ def test_the_model_notices_a_running_row_that_loses_its_entry(empty, monkeypatch
         write._Plan, "_start_afresh", lambda plan, entry: plan._forgotten.append(entry.key)
     )
     with pytest.raises((AssertionError, ExceptionGroup)):
-        run_machine(empty, "status", examples=60)
+        run_machine(empty, "status", examples=400)  # it stops at the first that fails
