@@ -24,7 +24,7 @@ from looper.ledger.write import Grant, SettleResult
 
 _TRICKLE, _GATHER_SECONDS = 100, 0.01
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
-_LARGEST_SET, _SMALL_SETS_SECONDS = 10_000, 60
+_LARGEST_SET, _DOUBLING_SECONDS = 10_000, 3
 _IN_BACKGROUND = Deadline(lock_wait=0.05)
 
 
@@ -78,11 +78,17 @@ class Recorder:
         self._passing = threading.Lock()  # with no thread of its own, any caller does a pass
         self._backlog = _Backlog()
         self._retry_at, self._pause = 0.0, _SHORTEST_PAUSE
-        self._set_size, self._set_size_until = _LARGEST_SET, 0.0
+        self._largest, self._largest_at = _LARGEST_SET, 0.0  # that the database last took
 
     @property
     def put_off(self) -> int:
         return len(self._backlog)
+
+    @property
+    def set_size(self) -> int:
+        """How many rows to write at once. It grows back, as what slowed the marks may pass."""
+        doublings = int(min((time.monotonic() - self._largest_at) / _DOUBLING_SECONDS, 14))
+        return min(self._largest << doublings, _LARGEST_SET)
 
     def delivered(self, lease: Lease, key: Key) -> None:
         """Submit the usual outcome. The recorder hears of it once, however many rows follow."""
@@ -179,8 +185,7 @@ class Recorder:
         self._retry_at = started + cost + min(3 * cost, _LONGEST_PAUSE)
 
     def _write_all(self, work: Work, later: _Backlog, *, contended: bool) -> None:
-        size = self._set_size if time.monotonic() < self._set_size_until else _LARGEST_SET
-        for part in sets_of(work, size):
+        for part in sets_of(work, self.set_size):
             surroundings = next(iter(part)).scope
             result = surroundings.run(self._write, part, _IN_BACKGROUND, None, contended)
             self._follow_up(part, result, later)
@@ -219,8 +224,7 @@ class Recorder:
         else:
             self._outage.passed("settle")
         if result.largest:
-            self._set_size = result.largest
-            self._set_size_until = time.monotonic() + _SMALL_SETS_SECONDS
+            self._largest, self._largest_at = result.largest, time.monotonic()
         for lease, own in work.items():
             self._account(lease, own, result)
         return result

@@ -72,6 +72,7 @@ class Dispatcher:
             queued=queued,
             unrecorded=max(leases.count() - queued - others - self._prefetch.arrived(), 0),
             put_off=self._holder.recorder.put_off,
+            set_size=self._holder.recorder.set_size,
         )
 
     def _demand(self, calls: int, load: sizing.Load, *, thorough: bool = False) -> Demand:

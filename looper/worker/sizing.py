@@ -19,6 +19,7 @@ class Load:
         queued: Rows that no slot has started.
         unrecorded: Finished rows whose outcome is not written yet.
         put_off: Those of them that wait for a lock or for the end of an outage.
+        set_size: How many outcomes can be written at once.
     """
 
     slots: int
@@ -26,6 +27,7 @@ class Load:
     queued: int
     unrecorded: int
     put_off: int
+    set_size: int = BATCH
 
     @property
     def free(self) -> int:
@@ -37,7 +39,8 @@ class Load:
 
         Those that someone has locked get more room, so that they don't hold up the rest.
         """
-        return self.unrecorded - self.put_off > BATCH + self.slots or self.unrecorded > 4 * BATCH
+        most = min(BATCH, 2 * self.set_size) + self.slots
+        return self.unrecorded - self.put_off > most or self.unrecorded > 4 * BATCH
 
 
 @dataclass(frozen=True)

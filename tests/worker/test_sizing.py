@@ -49,3 +49,8 @@ def test_a_rate_spreads_rows_out_and_saves_up_for_no_burst():
     assert (rate.allowed(0.05), rate.wait) == (0, 0.05)
     assert (rate.allowed(3600), rate.wait) == (1, math.inf)
     assert Rate(None, now=0).allowed(0) == math.inf
+
+
+def test_a_worker_that_can_record_only_small_sets_lets_few_rows_wait():
+    assert not Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0).behind
+    assert Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0, set_size=20).behind
