@@ -78,6 +78,8 @@ class GroupSearch(GatedSearch):
             if not step.groups:
                 if not self._finder.walking:
                     break
+                if self._rota.full:  # of groups that can't start
+                    self._rota.clear()
                 self._walk(tx, draft, window)
                 draft.cut_short |= not demand.thorough and time.monotonic() > self._commit_by
             elif not step.take_at_once() and (runs := step.find()):
@@ -103,17 +105,17 @@ class GroupSearch(GatedSearch):
         eager = self._fruitful and not rota
         groups += self._finder.begin(tx, draft.sql, window, eager=eager, exact=exact, mixed=mixed)
         rota.make_room(time.monotonic())
-        if not rota.full or exact:
+        # Asked first: what a glance finds again must not keep the walk from the other groups.
+        had_room = not rota.full
+        if had_room or exact:
             rota.add(groups)
-        for _ in range(_STEPS_A_CLAIM):
-            if self._finder.walking and not rota.full:
+        for step in range(_STEPS_A_CLAIM):
+            if self._finder.walking and (had_room if step == 0 else not rota.full):
                 self._walk(tx, draft, window)
         return window
 
     def _walk(self, tx: Transaction, draft: Draft, window: Params) -> None:
         began = time.monotonic()
-        if self._rota.full:  # of groups that can't start
-            self._rota.clear()
         new = self._rota.add(self._finder.step(tx, draft.sql, window))
         cost = time.monotonic() - began - self.ledger.clock.round_trip
         self._finder.note_step(0 if new > 1 else cost)
