@@ -10,9 +10,8 @@ from looper import GiveUp, Limit, Outbox, Worker, next_for_delivery
 from tests.benchmarks import peers
 from tests.benchmarks.drain import helper, peer, worker
 from tests.benchmarks.harness import isolated, main
-from tests.benchmarks.shapes import FUTURE, KINDS, MILLION, build
+from tests.benchmarks.shapes import FUTURE, KINDS, MILLION, build, ms_from_next_poll
 from tests.internals import note_polls
-from tests.support import eventually
 
 ROWS = 100_000
 IN_ORDER = {"group_by": "tenant", "in_order": True}
@@ -69,12 +68,7 @@ def watch(url, outbox):
         time.sleep(10)
         idle = 10 * (time.process_time() - cpu)
         for key in range(3 * MILLION, 3 * MILLION + 9):
-            with engine.begin() as connection:
-                connection.execute(insert, {"id": key})
-            inserted = time.monotonic()
-            start = eventually(lambda key=key: started.get(key))
-            poll = min((at for at in polls if inserted < at < start), default=inserted)
-            delays.append(1000 * (start - poll))
+            delays.append(ms_from_next_poll(engine, insert, key, started, polls))
     return delays, idle
 
 

@@ -68,6 +68,15 @@ def high_rows_not_due(rows):
     return {"priority": priority, "scheduled_at": ("{time}", FUTURE.format(rows))}
 
 
+def ms_from_next_poll(engine, insert, key, started, polls):
+    """Insert a row, and wait for the handler to note it in `started`."""
+    with engine.begin() as connection:
+        connection.execute(insert, {"id": key})
+    inserted = time.monotonic()
+    start = eventually(lambda: started.get(key))
+    return 1000 * (start - min((at for at in polls if inserted < at < start), default=inserted))
+
+
 def overtake(url, outbox, seconds):
     """Insert high rows under a running worker. Returns each one's ms from the next poll."""
     started, delays, engine, polls = {}, [], create_engine(url), note_polls()
@@ -82,12 +91,7 @@ def overtake(url, outbox, seconds):
     with Worker(url, outbox, deliver=deliver).background():
         time.sleep(1)
         for key in range(3 * MILLION, 3 * MILLION + 25):
-            with engine.begin() as connection:
-                connection.execute(insert, {"id": key})
-            inserted = time.monotonic()
-            start = eventually(lambda key=key: started.get(key))
-            poll = min((at for at in polls if inserted < at < start), default=inserted)
-            delays.append(1000 * (start - poll))
+            delays.append(ms_from_next_poll(engine, insert, key, started, polls))
             time.sleep(0.037)
     return delays
 

@@ -100,10 +100,8 @@ class Gate:
         self, tx: Transaction, calls: Mapping[Key, str]
     ) -> tuple[dict[Key, float], float]:
         """Book the first of some calls and those that fit after it, or say how long to wait."""
-        timetable, group = (
-            self._timetable(tx, self._read(tx, lock=True)),
-            next(iter(calls.values())),
-        )
+        timetable = self._timetable(tx, self._read(tx, lock=True))
+        group = next(iter(calls.values()))
         if self._group_pace.interval:
             rates = self.store.read(tx, [Kind.GROUP_RATE], set(calls.values()))
             self._note_group_rates(timetable, rates)

@@ -65,7 +65,7 @@ class Sources:
             unfinished = order.unfinished(tx, sql, [group.id for group in groups], window)
             new |= {group: [candidate] for group, candidate in unfinished.items()}
             return {group: new.get(group.id, []) for group in groups}
-        deep = [group for group in groups if group.id in self._deep and group.id not in new]
+        deep = [group for group in groups if group.id in self._deep]
         self._scanned = {group.id: self._scan(tx, sql, group, count, window) for group in deep}
         return self._with_retries(tx, groups, new | self._scanned, count)
 
