@@ -147,6 +147,21 @@ def test_a_locked_row_is_never_skipped(empty):
 
 
 @pytest.mark.only("postgresql", "mariadb")
+def test_a_locked_row_is_not_skipped_at_full_speed(empty):
+    box, sent = make(empty, **IN_ORDER), []
+    add(empty, [1, 2] * 1000)
+    worker = Worker(empty.engine, box, deliver=lambda row: sent.append(row.id), sleep=0.05)
+    with empty.engine.connect() as application:
+        application.execute(text("UPDATE events SET tenant = tenant WHERE id = 1501"))
+        with worker.background():
+            eventually(lambda: {1499, 2000} <= set(sent))
+            assert [key for key in sent if key % 2] == list(range(1, 1501, 2))
+            application.rollback()
+            eventually(lambda: len(sent) == 2000)
+    assert [key for key in sent if key % 2] == list(range(1, 2000, 2))
+
+
+@pytest.mark.only("postgresql", "mariadb")
 def test_no_row_is_recorded_before_one_that_ran_earlier(empty):
     box, locked, seen = make(empty, **IN_ORDER), [], []
     add(empty, [1] * 300)

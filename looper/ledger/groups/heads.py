@@ -66,11 +66,14 @@ class Heads:
         self, tx: Transaction, groups: Sequence[Group], count: int, params: Params
     ) -> GroupPage | None:
         """Claim up to `count` rows of each group in one statement, if the database can."""
-        sql, scans = self._sql, self._scans(self._plain_values)
+        sql, claim, values = self._sql, self._sql.flow_ops.claim_groups, self._plain_values
+        if self._in_order:
+            claim = sql.flow_ops.claim_runs
+            values = f"{sql.ops.select_keys}, {sql.group} AS looper_group, {self._standing()}"
+        scans = self._scans(values)
         if len(scans) > 1 or not self._by_index or any(None in group.values for group in groups):
             return None
-        values = [group.values for group in groups]
-        return sql.flow_ops.claim_groups(tx, scans[0], values, params | {"limit": count})
+        return claim(tx, scans[0], [group.values for group in groups], params | {"limit": count})
 
     def _run(self, rows: list[DriverRow]) -> list[Candidate]:
         end = next((n for n, row in enumerate(rows) if row[4]), len(rows))
@@ -79,11 +82,11 @@ class Heads:
         return [Candidate(key, position, size) for key, position, size, _, _ in rows[:end]]
 
     def _scans(self, values: str) -> list[GroupScan]:
-        grouping = self._sql.target.table.grouping
+        grouping, group = self._sql.target.table.grouping, self._sql.group
         order = ", ".join(f"{term} {direction}" for term, _, direction in self._terms if term)
         return [
-            GroupScan(values, " AND ".join(conditions), order, grouping.names, grouping.columns)
-            for conditions in itertools.product(*self._choices)
+            GroupScan(values, " AND ".join(each), order, grouping.names, grouping.columns, group)
+            for each in itertools.product(*self._choices)
         ]
 
     def _by_groups(self, groups: Sequence[Group]) -> tuple[str, Params]:
@@ -138,6 +141,10 @@ class Heads:
         self._terms.append((schedule.sql, schedule.sql, "ASC"))
 
     def _select_list(self) -> str:
+        terms = [f"{term} AS term_{n}" for n, (_, term, _) in enumerate(self._terms)]
+        return ", ".join([self._plain_values, self._standing(), *terms])
+
+    def _standing(self) -> str:
         sql = self._sql
         of_entry = (
             f"CASE WHEN _entry.token IS NOT NULL THEN {Standing.BLOCKS} "
@@ -148,5 +155,4 @@ class Heads:
         standing = f"coalesce({sql.of_entry(of_entry)}, {Standing.FREE})" if self._in_order else "0"
         if self._in_order and sql.in_line != sql.where:
             standing = f"CASE WHEN {sql.where} THEN {standing} ELSE {Standing.BLOCKS} END"
-        values = [self._plain_values, f"{standing} AS looper_standing"]
-        return ", ".join(values + [f"{t} AS term_{n}" for n, (_, t, _) in enumerate(self._terms)])
+        return f"{standing} AS looper_standing"

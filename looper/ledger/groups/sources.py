@@ -17,6 +17,7 @@ from looper.ledger.retries import Retries, in_line
 from looper.ledger.scan import Scanner
 from looper.ledger.sql import Sql
 from looper.ledger.throttle import Streak, Throttle
+from looper.table.marks import NEVER
 
 _SLOW_SECONDS, _SLOW_SECONDS_A_ROW = 0.005, 0.00002
 _DEEP, _MOST_DEEP = 1000, 32
@@ -73,7 +74,9 @@ class Sources:
         self, tx: Transaction, sql: Sql, groups: Sequence[Group], count: int, params: Params
     ) -> GroupPage | None:
         """The short way, for groups that have only new rows, and where the database has one."""
-        if any(map(self.has_more, groups)):
+        # In order, a row that its handler left at `running` may be ahead of the pending ones.
+        may_be_unfinished = self._ledger.spec.in_order and sql.target.mark.running != NEVER
+        if may_be_unfinished or any(map(self.has_more, groups)):
             return None
         began = time.monotonic()
         if page := self._heads_for(sql).claim(tx, groups, count, params):

@@ -28,11 +28,15 @@ class Step:
     groups: list[Group]
 
     def take_at_once(self) -> bool:
-        """The short way, where rows need not go in turn, and each group may have a full share."""
+        """The short way, where each group may have a full share, and that is not a batch."""
         round_, draft, allowance = self.round, self.round.draft, self.round.allowance
         share = round_.room // len(self.groups)
-        if allowance.in_turn or not allowance.locked or round_.locked_out or draft.sql.bare:
+        if allowance.capacity.in_batches or not allowance.locked:
             return False
+        if round_.locked_out or draft.sql.bare:
+            return False
+        if allowance.in_turn:
+            share = min(share, allowance.capacity.run)
         least = min(allowance.rows(group.id) for group in self.groups)
         if not 0 < share <= least or len(self.groups) > allowance.groups():
             return False
@@ -59,6 +63,8 @@ class Step:
             round_.served(group, len(places[group.id]))
             if len(places[group.id]) < share:
                 round_.leave(group)
+            elif allowance.in_turn:
+                round_.done.add(group.id)
         return True
 
     def find(self) -> Runs:

@@ -19,6 +19,7 @@ class GroupScan:
     Attributes:
         values: What to select.
         names: The group's columns in SQL, and `columns` as they are reflected.
+        group: A row's group, as its id.
     """
 
     values: str
@@ -26,6 +27,7 @@ class GroupScan:
     order: str
     names: Sequence[str]
     columns: Sequence[UserColumn]
+    group: str
 
 
 class GroupPage(NamedTuple):
@@ -77,6 +79,12 @@ class FlowOps:
         self, tx: Transaction, scan: GroupScan, groups: Sequence[Sequence[Value]], params: Params
     ) -> GroupPage | None:
         """Find and claim rows at once, past locked ones. None if it can't, as over `:bytes`."""
+        return None
+
+    def claim_runs(
+        self, tx: Transaction, scan: GroupScan, groups: Sequence[Sequence[Value]], params: Params
+    ) -> GroupPage | None:
+        """The same, with no gaps: None too if a row is locked, or has a `looper_standing`."""
         return None
 
     def lock_gates(self, tx: Transaction, query: str, params: Params) -> int:

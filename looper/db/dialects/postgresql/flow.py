@@ -1,6 +1,6 @@
 """Groups and limits on PostgreSQL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from looper.db.dialects.base.flow import GATE_IDLE_SECONDS, FlowOps, GroupPage, GroupScan
@@ -21,8 +21,33 @@ class PostgreSQLFlowOps(FlowOps):
                 scan, groups, ", ".join([scan.values, *values]), self.ops.lock_rows
             )
 
+        return self._claim(tx, search, params | _arrays(groups))
+
+    def claim_runs(
+        self, tx: Transaction, scan: GroupScan, groups: Sequence[Sequence[Value]], params: Params
+    ) -> GroupPage | None:
+        terms, (heads, arrays) = self.terms, self.scan_groups(scan, groups)
+        pairs = zip(terms.key_columns, self.keys.names, strict=True)
+        # The row may have been edited since the scan's snapshot, so the lock tests it again.
+        tests = [f"{column} = _head.{name}" for column, name in pairs]
+        tests += [terms.wanted, terms.due, f"{scan.group} = _head.looper_group"]
+
+        def search(values: list[str]) -> str:
+            own = [f"{terms.position} AS looper_at", f"{terms.size} AS looper_size", *values]
+            return (
+                f"SELECT _head.*, locked.* FROM ({heads}) _head "
+                f"LEFT JOIN LATERAL (SELECT {', '.join(own)} FROM {terms.table} "
+                f"WHERE _head.looper_standing = 0 AND {' AND '.join(tests)} {self.ops.lock_rows}) "
+                "locked ON true"
+            )
+
+        return self._claim(tx, search, params | arrays)
+
+    def _claim(
+        self, tx: Transaction, search: Callable[[list[str]], str], params: Params
+    ) -> GroupPage | None:
         query = self.ops.fused_claim(search, grouped=True)
-        *found, (_, _, size, won, *_) = self.keys.fold(tx.rows(query, params | _arrays(groups)))
+        *found, (_, _, size, won, *_) = self.keys.fold(tx.rows(query, params))
         if won is None and found:
             return None
         keys, ids = list(map(itemgetter(0), found)), list(map(itemgetter(3), found))

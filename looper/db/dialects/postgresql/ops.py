@@ -98,8 +98,8 @@ class PostgreSQLOps(LedgerOps):
         """Gives each candidate with its group and its values, and then a row of totals.
 
         `search` makes a query that locks the candidates, and selects what it is given too.
-        Too many bytes claim nothing. If they fit, sizes and all but the latest position are left
-        out, as each value costs time on both sides.
+        Nothing is claimed if there are too many bytes, or a candidate has no size. If they fit,
+        sizes and all but the latest position are left out, as each costs time on both sides.
         """
         terms, keys = self.terms, ", ".join(self.keys.names)
         values = [f"{column} AS value_{n}" for n, column in enumerate(terms.value_columns)]
@@ -124,7 +124,8 @@ class PostgreSQLOps(LedgerOps):
         return (
             f"WITH found AS MATERIALIZED ({found}), "
             "total AS (SELECT max(looper_at) AS latest, CAST(sum(looper_size) AS bigint) AS size, "
-            f"sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} AS fits FROM found), "
+            f"sum(looper_size) <= :bytes AND max(looper_size) <= {OVERSIZE} "
+            "AND count(looper_size) = count(*) AS fits FROM found), "
             # The scan's subquery read an older snapshot, so only this write can say who won.
             f"won AS (INSERT {self.new_entry(keys, seen, 'digest', group)} "
             f"FROM found WHERE due AND {fits} ON CONFLICT DO NOTHING RETURNING 1) "
