@@ -3,14 +3,14 @@
 import functools
 import time
 
-from looper.delivery import holder
+from looper.delivery import exits, holder
 from looper.ledger.renew import renew as renew_in
 from looper.outbox import inspect
 
 
 def let_all_lapse():
     """Record what has finished, and stop renewing the rest, as if this process had died."""
-    for each in list(holder._active):
+    for each in list(exits.active):
         each.sync()
         each.leases.let_lapse()
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from looper.db.internals import state_of
 from looper.db.types import Key, UserRow
-from looper.delivery.holder import FRESH_SECONDS, Holder
-from looper.delivery.leases import Lease
+from looper.delivery.holder import Holder
+from looper.delivery.leases import FRESH_SECONDS, Lease
 from looper.delivery.outcome import outcome_of, steering
-from looper.delivery.recorder import late_failures
+from looper.delivery.surprises import late_failures, report_lost
 from looper.errors import ClaimLost
 from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome
 from looper.table.rows import UnreadableRow
@@ -104,7 +104,7 @@ class Attempt:
             return False
         if self.is_fresh(now := time.monotonic()):
             return True
-        self.holder.reread(self.lease, self.key)
+        self.holder.rereader.read(self.lease, self.key, self.holder.search.holds)
         if self.is_fresh(now):
             return True
         self.give_back()
@@ -165,7 +165,7 @@ class Attempt:
                 # Before the write, or what the hook stores in the row would pass for a repair.
                 holder.events.failed(attempt.row, error, outcome.kind is Kind.PARKED)
         if self.session is None and not (wait or lease.has_holds):
-            return holder.recorder.submit_all(lease, outcomes)
+            return holder.recorder.submit(lease, outcomes)
         return self._record_now(outcomes, tell_caller=wait)
 
     def _decide(self, raised: BaseException | None) -> BaseException | None:
@@ -211,7 +211,7 @@ class Attempt:
             if tell_caller:
                 name = holder.ledger.public_key(key)
                 raise ClaimLost(f"row {name!r} went to another worker; nothing was written")
-            holder.recorder.report_lost(key)
+            report_lost(holder.ledger, key)
         if result.errors and tell_caller:
             raise result.errors.popitem()[1]
         return None

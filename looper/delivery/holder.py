@@ -1,26 +1,24 @@
 """One process's hold on one outbox: claiming, and the threads that keep what it has claimed."""
 
-import atexit
-import contextlib
-import functools
 import itertools
 import math
 import os
-import sys
 import threading
 import time
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from looper import forks, log
+from looper import log
 from looper.db.outage import Outage
 from looper.db.resolve import source_of
-from looper.db.transaction import ORDINARY, Deadline, Transaction
+from looper.db.transaction import ORDINARY, Deadline
 from looper.db.transactor import Transactor
 from looper.db.types import Key, UserRow
-from looper.delivery.leases import Lease, Leases, Reading
+from looper.delivery import exits
+from looper.delivery.leases import Lease, Leases
 from looper.delivery.pacer import Pacer
 from looper.delivery.recorder import Events, Recorder
+from looper.delivery.rereading import Rereader
 from looper.ledger.claim import claim_batch
 from looper.ledger.draft import ClaimedBatch, Demand
 from looper.ledger.gated import GatedSearch, LimitedSearch
@@ -28,20 +26,14 @@ from looper.ledger.groups.search import GroupSearch
 from looper.ledger.ledger import Ledger
 from looper.ledger.line import LineSearch
 from looper.ledger.outcome import RELEASED, Kind
-from looper.ledger.renew import reread
 from looper.ledger.search import Search
-from looper.table.rows import UnreadableRow
 from looper.table.spec import Spec
 
-FRESH_SECONDS = 0.1  # a row that has waited longer is read again before it starts
-_LEAST_REREAD = 16
 _LINGER_SECONDS = 2
 
 # A claimed row that has not started. A batch's attempts, made all at once, would set off the
 # garbage collector for each batch, and so stall the process. Tuples are reused.
 QueuedRow: TypeAlias = tuple[Lease, Key, UserRow]
-
-_active: set["Holder"] = set()
 
 
 @dataclass(frozen=True)
@@ -79,13 +71,13 @@ class Holder:
         self.search = self._new_search()
         self.outage = outage or Outage(self.ledger.label)
         self.recorder = Recorder(self.search, self.leases, self.outage, events)
+        self.rereader = Rereader(self.ledger, self.outage)
         self.source = source_of(transactor.engine)
         self.orm = spec.mapper is not None
         self.gave_back = False  # a row was given back since the last `sync`
         self.lends_batches = False  # the application has taken a whole list as one
         self.pid = os.getpid()
         self._lock = threading.Lock()
-        self._rereading = threading.Lock()
         self._running = False
 
     def _new_search(self) -> Search:
@@ -116,7 +108,7 @@ class Holder:
         """Release a row and those in turn behind it, unless it has started. Safe in a finalizer."""
         while lease.waiting.pop(key, False):
             self.gave_back = True
-            self.recorder.submit(lease, key, RELEASED)
+            self.recorder.submit(lease, {key: RELEASED})
             key = lease.turns and lease.turns.after.get(key)
 
     def _abandon(self, batch: ClaimedBatch) -> None:
@@ -125,36 +117,6 @@ class Holder:
     def _give_back_waiting(self, lease: Lease) -> None:
         for key in list(lease.waiting):
             self.give_back(lease, key)
-
-    def reread(self, lease: Lease, key: Key) -> None:
-        """Put a fresh reading of a row in `lease.readings`, and of those likely to start next."""
-        with self._rereading:
-            stale_before = time.monotonic() - FRESH_SECONDS
-            readings = lease.readings
-            if key in readings and readings[key].at > stale_before:
-                return
-            used = sum(each not in lease.waiting for each in list(readings))
-            stale = (k for k in list(lease.waiting) if k != key and not _is_fresh(lease, k))
-            keys = [key, *itertools.islice(stale, max(_LEAST_REREAD, 2 * used))]
-            try:
-                work = functools.partial(self._still_runnable, lease, keys)
-                rows = lease.scope.run(self.ledger.run, work)
-            except Exception as error:
-                self.outage.failed("claim", error)
-                rows = {}
-            now, present = time.monotonic(), self.ledger.target.rows.present
-            fresh = {k: each for k, each in readings.copy().items() if k in lease.waiting}
-            for each in keys:
-                row = rows.get(each)
-                unusable = isinstance(row, UnreadableRow | None)
-                fresh[each] = Reading(now, None if unusable else present(row))
-            lease.readings = fresh
-
-    def _still_runnable(self, lease: Lease, keys: list[Key], tx: Transaction) -> dict[Key, UserRow]:
-        rows = reread(self.ledger, lease.token, keys, tx)
-        for key in list(self.search.holds.barred(tx, rows.keys(), lease.groups)):
-            del rows[key]
-        return rows
 
     def sync(self) -> bool:
         """Give the outcomes submitted so far one try. False if that is taking long."""
@@ -197,8 +159,7 @@ class Holder:
                 for name, work in (("looper-record", self._record), ("looper-renew", self._renew)):
                     threading.Thread(target=work, args=(over,), name=name, daemon=True).start()
                 self._running = True
-                _active.add(self)
-                _close_with_multiprocessing(self.pid)
+                exits.watch(self)
             return self._running
 
     def _record(self, over: threading.Event) -> None:
@@ -210,7 +171,7 @@ class Holder:
                     self.recorder.work(wait=0)  # for anyone who has just asked for a pass
                     self.recorder.failures.log_counts(now=True)
                     self._running = False
-                    _active.discard(self)
+                    exits.active.discard(self)
                     over.set()
 
     def _renew(self, over: threading.Event) -> None:
@@ -225,30 +186,3 @@ class Holder:
                     # A reference cycle or a kept traceback may hold claims that no one will enter.
                     self._give_back_waiting(lease)
         self.outage.passed("renew")
-
-
-def _is_fresh(lease: Lease, key: Key) -> bool:
-    reading = lease.readings.get(key)
-    return reading is not None and time.monotonic() - reading.at <= FRESH_SECONDS
-
-
-@functools.cache
-def _close_with_multiprocessing(_pid: int) -> None:
-    """A child of multiprocessing ends without running `atexit`."""
-    if multiprocessing := sys.modules.get("multiprocessing.util"):
-        multiprocessing.Finalize(None, _close_all, exitpriority=0)
-
-
-@atexit.register
-def _close_all() -> None:
-    for holder in list(_active):
-        with contextlib.suppress(KeyboardInterrupt):
-            holder.close()
-
-
-def _leave_to_parent() -> None:
-    while _active:
-        _active.pop().leases.let_lapse()
-
-
-forks.in_each_child(_leave_to_parent)

@@ -18,6 +18,8 @@ from looper.ledger.ledger import Held, Ledger
 from looper.ledger.renew import renew
 from looper.ledger.write import Grant
 
+FRESH_SECONDS = 0.1  # a row that has waited longer is read again before it starts
+
 
 class Reading(NamedTuple):
     at: float

@@ -1,29 +1,28 @@
 """Write outcomes until they land."""
 
 import contextlib
+import functools
 import queue
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Collection
+from typing import Protocol
 
-from looper import log
 from looper.db.outage import Outage
 from looper.db.transaction import Deadline
 from looper.db.types import Key, UserRow
+from looper.delivery.backlog import Backlog, Finished, Writes
 from looper.delivery.failures import FailureLog
 from looper.delivery.leases import Lease, Leases
 from looper.delivery.sets import Work, sets_of
-from looper.errors import LooperError
-from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome, Outcomes
+from looper.delivery.surprises import as_written, late_failures, report_lost
+from looper.ledger.outcome import DELIVERED, Kind, Outcome
 from looper.ledger.search import Search
 from looper.ledger.settle import settle
 from looper.ledger.write import Grant, SettleResult
 
 _TRICKLE, _GATHER_SECONDS = 100, 0.01
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _LARGEST_SET, _DOUBLING_SECONDS = 10_000, 3
 _IN_BACKGROUND = Deadline(lock_wait=0.05)
 
@@ -41,29 +40,6 @@ class Events(Protocol):
         """An outcome could not be written as it was. This must not hold up the caller."""
 
 
-class Writes(Protocol):
-    """A handler's own writes, which commit with its outcome or not at all."""
-
-    def settle(self, outcomes: Outcomes, grant: Grant) -> SettleResult: ...
-
-
-class _Ending(NamedTuple):
-    lease: Lease
-    outcomes: dict[Key, Outcome]
-    writes: Writes | None = None
-
-
-@dataclass
-class _Backlog:
-    """Outcomes that have met a lock or an outage, and wait for another try."""
-
-    work: Work = field(default_factory=dict)
-    with_writes: list[_Ending] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return sum(map(len, list(self.work.values()))) + len(self.with_writes)
-
-
 class Recorder:
     """Owns the outcomes that are not yet written, and the counts of those that are."""
 
@@ -74,10 +50,9 @@ class Recorder:
         self.counts: Counter[Kind] = Counter()
         self._counting = threading.Lock()
         # A SimpleQueue, because a claim's __del__ puts to it from anywhere.
-        self._inbox: queue.SimpleQueue[Lease | _Ending | threading.Event] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Lease | Finished | threading.Event] = queue.SimpleQueue()
         self._passing = threading.Lock()  # with no thread of its own, any caller does a pass
-        self._backlog = _Backlog()
-        self._retry_at, self._pause = 0.0, _SHORTEST_PAUSE
+        self._backlog = Backlog()
         self._largest, self._largest_at = _LARGEST_SET, 0.0  # that the database last took
 
     @property
@@ -97,11 +72,8 @@ class Recorder:
             lease.announced = True
             self._inbox.put(lease)
 
-    def submit(self, lease: Lease, key: Key, outcome: Outcome) -> None:
-        self._inbox.put(_Ending(lease, {key: outcome}))
-
-    def submit_all(self, lease: Lease, outcomes: dict[Key, Outcome]) -> None:
-        self._inbox.put(_Ending(lease, outcomes))
+    def submit(self, lease: Lease, outcomes: dict[Key, Outcome]) -> None:
+        self._inbox.put(Finished(lease, outcomes))
 
     def record_now(
         self, lease: Lease, outcomes: dict[Key, Outcome], writes: Writes | None
@@ -116,7 +88,7 @@ class Recorder:
             result.busy |= again.busy
         if result.busy:
             later = {key: outcome for key, outcome in outcomes.items() if key in result.busy}
-            self._inbox.put(_Ending(lease, later, writes))
+            self._inbox.put(Finished(lease, later, writes))
         return result
 
     def ask_for_a_pass(self) -> threading.Event:
@@ -128,7 +100,7 @@ class Recorder:
     def work(self, wait: float) -> bool:
         """Wait for outcomes, and write them. Returns whether there were any."""
         try:
-            items = [self._inbox.get(timeout=min(wait, self._pause) if self._backlog else wait)]
+            items = [self._inbox.get(timeout=min(wait, self._backlog.pause))]
         except queue.Empty:
             items = []
         with self._passing:
@@ -137,69 +109,40 @@ class Recorder:
                     items.append(self._inbox.get_nowait())
             count = self._pass(items) if items or self._backlog else 0
         self.failures.log_counts()
-        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE) if self._backlog else _SHORTEST_PAUSE
         if wait and self._outage.since is not None and self._backlog:
-            time.sleep(self._pause / 2)
+            time.sleep(min(wait, self._backlog.pause) / 2)
         elif wait and 0 < count < _TRICKLE and self._leases:
             # Let a trickle gather: a transaction for each row would take the handlers' CPU.
             time.sleep(_GATHER_SECONDS)
         return bool(items)
 
-    def _pass(self, items: list[Lease | _Ending | threading.Event]) -> int:
+    def _pass(self, items: list[Lease | Finished | threading.Event]) -> int:
         """Try the new outcomes, and those that were put off. Returns how many were new."""
         new: Work = defaultdict(dict)
-        later = _Backlog(defaultdict(dict))
         for item in items:
             if isinstance(item, Lease):
                 new[item].update(_collect(item))
-            elif isinstance(item, _Ending) and item.writes is None:
+            elif isinstance(item, Finished) and item.writes is None:
                 new[item.lease].update(item.outcomes)
-            elif isinstance(item, _Ending):
-                later.with_writes.append(item)
-        self._write_all(new, later, contended=False)
-        self._retry(later)
-        self._backlog = later
+            elif isinstance(item, Finished):
+                self._backlog.add(item)
+        for part in sets_of(new, self.set_size):
+            self._backlog.add_unwritten(part, self._write_aside(part, None, contended=False))
+        self._backlog.end_pass(self.set_size, functools.partial(self._write_aside, contended=True))
         self._events.recorded()
         for item in items:
             if isinstance(item, threading.Event):
                 item.set()
         return sum(map(len, new.values()))
 
-    def _retry(self, later: _Backlog) -> None:
-        backlog, started = self._backlog, time.monotonic()
-        if started < self._retry_at:
-            for lease, outcomes in backlog.work.items():
-                later.work[lease].update(outcomes)
-            later.with_writes += backlog.with_writes
-            return
-        self._write_all(backlog.work, later, contended=True)
-        for ending in backlog.with_writes:
-            work = {ending.lease: ending.outcomes}
-            result = ending.lease.scope.run(self._write, work, _IN_BACKGROUND, ending.writes)
-            if result.busy:
-                later.with_writes.append(ending)
-                result.busy = set()
-            self._follow_up(work, result, later)
-        # Thousands of locked rows must not take all the time from the others.
-        cost = time.monotonic() - started
-        self._retry_at = started + cost + min(3 * cost, _LONGEST_PAUSE)
-
-    def _write_all(self, work: Work, later: _Backlog, *, contended: bool) -> None:
-        for part in sets_of(work, self.set_size):
-            surroundings = next(iter(part)).scope
-            result = surroundings.run(self._write, part, _IN_BACKGROUND, None, contended)
-            self._follow_up(part, result, later)
-
-    def _follow_up(self, work: Work, result: SettleResult, later: _Backlog) -> None:
-        """Keep what has to be tried again, and tell of what no caller is waiting to hear."""
-        if result.busy or result.instead:
-            for lease, outcomes in work.items():
-                for key in outcomes.keys() & (result.busy | result.instead.keys()):
-                    later.work[lease][key] = result.instead.get(key, outcomes[key])
+    def _write_aside(self, work: Work, writes: Writes | None, *, contended: bool) -> SettleResult:
+        """Try a set that no caller is waiting to hear of."""
+        result = next(iter(work)).scope.run(self._write, work, _IN_BACKGROUND, writes, contended)
         for key in result.lost:
-            self.report_lost(key)
+            report_lost(self._ledger, key)
         for _, error, parked in late_failures(result):
             self._events.failed_later(error, parked)
+        return result
 
     def _write(
         self, work: Work, deadline: Deadline, writes: Writes | None, contended: bool = False
@@ -236,7 +179,7 @@ class Recorder:
         ended: Collection[Key] = outcomes
         if result.busy or result.lost or result.instead or result.stranded:
             ended = outcomes.keys() - result.busy - result.instead.keys()
-            written = self._as_written(lease, outcomes, result)
+            written = as_written(self._ledger, self.failures, lease, outcomes, result)
         unusual = [outcome for outcome in written.values() if outcome is not DELIVERED]
         with self._counting:
             self.counts[Kind.DELIVERED] += len(written) - len(unusual)
@@ -248,45 +191,6 @@ class Recorder:
             self._leases.distrust()
         if delays := [outcome.delay for outcome in unusual if outcome.kind is not Kind.PARKED]:
             self.search.expect(min(delays))
-
-    def _as_written(
-        self, lease: Lease, outcomes: dict[Key, Outcome], result: SettleResult
-    ) -> dict[Key, Outcome]:
-        """What landed. It leaves in `result` only what someone has yet to be told of."""
-        written = {}
-        for key, outcome in outcomes.items():
-            # After a lost reply, a missing entry most likely means that the commit landed.
-            if key in result.lost and (lease.doubtful or outcome is RELEASED):
-                result.lost.remove(key)
-            if key in result.instead:
-                if result.instead[key] is outcome:
-                    result.unchanged.add(key)
-                else:
-                    self.failures.report(self._ledger.public_key(key), result.instead[key])
-            elif key in result.stranded:
-                written[key] = Outcome(Kind.PARKED)
-                if outcome.kind is Kind.PARKED:  # that has been told of
-                    del result.stranded[key]
-                else:
-                    attempt = lease.attempts.get(key, 1)
-                    parked = Outcome(Kind.PARKED, attempt, error=result.stranded[key])
-                    self.failures.report(self._ledger.public_key(key), parked)
-            elif key not in result.busy and key not in result.lost:
-                written[key] = outcome
-        return written
-
-    def report_lost(self, key: Key) -> None:
-        log.warning("claim.lost", table=self._ledger.label, key=self._ledger.public_key(key))
-
-
-def late_failures(result: SettleResult) -> Iterator[tuple[Key, BaseException, bool]]:
-    """The rows that failed only as they were recorded, each with why, and whether it parked."""
-    for key, outcome in result.instead.items():
-        if outcome.error is not None and key not in result.unchanged:
-            error = result.errors.get(key) or LooperError(outcome.error)
-            yield key, error, outcome.kind is Kind.PARKED
-    for key, reason in result.stranded.items():
-        yield key, LooperError(reason), True
 
 
 def _collect(lease: Lease) -> dict[Key, Outcome]:

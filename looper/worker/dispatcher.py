@@ -5,13 +5,15 @@ import time
 from dataclasses import replace
 
 from looper.db.transaction import Deadline
-from looper.delivery.holder import FRESH_SECONDS, Holder, QueuedRow
-from looper.delivery.leases import Lease
+from looper.delivery.holder import Holder, QueuedRow
+from looper.delivery.leases import FRESH_SECONDS
 from looper.ledger.admission import Capacity
 from looper.ledger.draft import ClaimedBatch, Demand
 from looper.worker import sizing
+from looper.worker.pacing import Rate
 from looper.worker.prefetch import DEPTH, Claimed, Prefetch
 from looper.worker.runners.base import Runner
+from looper.worker.suspects import Isolation
 
 
 class Dispatcher:
@@ -26,7 +28,7 @@ class Dispatcher:
     ) -> None:
         self._holder, self._runner = holder, runner
         self._deadline, self._drain = deadline, drain
-        self._rate = sizing.Rate(rate, time.monotonic())
+        self._rate = Rate(rate, time.monotonic())
         # An urgent row has to wait for the claims that are under way.
         ledger = holder.ledger
         most = ledger.transactor.dialect.quick_claim if ledger.spec.order_by else sizing.BATCH
@@ -35,8 +37,7 @@ class Dispatcher:
         self._prefetch = Prefetch(holder)
         self._full_speed = False
         self._measured = (0, 0.0)  # the runner's rows and seconds, when `_ahead` was last set
-        self._suspect: Lease | None = None
-        self._suspect_is_alone = False
+        self._suspects = Isolation(holder, self._hand_out)
         self.exhausted = False
 
     def step(self, sleep: float) -> float:
@@ -48,16 +49,17 @@ class Dispatcher:
         waiting = load.queued or self._runner.shares.deferred or self._prefetch
         longest = FRESH_SECONDS / 2 if waiting else sleep
         wanted = int(min(sizing.demand(load, self._ahead), self._rate.allowed(time.monotonic())))
-        if not wanted or self._suspect_runs_alone():
+        if not wanted or self._suspects.bars_others:
             return min(longest, self._rate.wait, FRESH_SECONDS if load.behind else math.inf)
-        if self._holder.search.suspects and load.free and not (self._suspect or self._prefetch):
-            return self._start_suspect(load, longest)
+        if self._suspects.has_next and load.free and not self._prefetch:
+            started = self._suspects.start_next(self._demand(1, load), busy=load.busy > 0)
+            return 0 if started else longest
         idle = not (load.busy or load.unrecorded or self._prefetch)
         claimed = self._claim(self._demand(wanted, load, thorough=self._drain and idle))
         if claimed is None:
             return 0
         batch = self._hand_out(*claimed)
-        if batch.filled or self._prefetch or self._has_room_for_suspect():
+        if batch.filled or self._prefetch or (self._suspects.has_next and self._load().free):
             return 0
         return min(longest, self._wait_for_more(batch, idle, sleep))
 
@@ -118,25 +120,6 @@ class Dispatcher:
         if not batch.keys:
             holder.search.tidy(self._deadline)
         return sleep if admission.closed else holder.search.next_due(sleep, self._deadline)
-
-    def _suspect_runs_alone(self) -> bool:
-        if self._suspect is not None and not self._suspect.keys:
-            self._suspect = None
-        return self._suspect is not None and self._suspect_is_alone
-
-    def _has_room_for_suspect(self) -> bool:
-        return bool(self._holder.search.suspects and not self._suspect and self._load().free)
-
-    def _start_suspect(self, load: sizing.Load, longest: float) -> float:
-        """Run one row that may have killed its process. Returns how long to wait."""
-        is_last_attempt = next(iter(self._holder.search.suspects.values()))
-        if is_last_attempt and load.busy:
-            return longest  # let the slots empty
-        batch, rows = self._holder.claim(replace(self._demand(1, load), rows=1, suspect=True))
-        self._hand_out(batch, rows)
-        for lease, _, _ in rows:
-            self._suspect, self._suspect_is_alone = lease, batch.alone
-        return 0
 
     def _adapt(self) -> None:
         """Claim further ahead while handlers are quick, and give back rows stuck behind one."""

@@ -2,7 +2,8 @@
 
 import math
 
-from looper.worker.sizing import BATCH, MAX_BYTES, Ahead, Load, Rate, demand
+from looper.worker.pacing import Rate
+from looper.worker.sizing import BATCH, MAX_BYTES, Ahead, Load, demand
 
 
 def load(slots=4, busy=0, queued=0, unrecorded=0, put_off=0):

@@ -10,7 +10,8 @@ from collections import deque
 from looper.control import Control
 from looper.delivery.attempt import Attempt
 from looper.delivery.batch import batch_from
-from looper.delivery.holder import FRESH_SECONDS, Holder, QueuedRow
+from looper.delivery.holder import Holder, QueuedRow
+from looper.delivery.leases import FRESH_SECONDS
 from looper.errors import Postpone
 from looper.worker.handler import Handler
 from looper.worker.runners.shares import Shares
