@@ -141,6 +141,10 @@ class Looper:
     def on_error(self, error: Exception) -> object:
         """Called with each exception from `work`, after it is logged."""
 
+    def _shares_work(self) -> bool:
+        """Whether several copies would divide the work between them."""
+        return False
+
     def _spellings(self) -> dict[str, str]:
         """The options that a class body may have been meant to set, and how to write each."""
         if own := spelling.class_options(self):

@@ -27,6 +27,7 @@ class _Loan:
 
 
 _loans: list[_Loan] = []
+received: set[int] = set()  # the signals that have stopped a run
 
 
 @contextlib.contextmanager
@@ -62,6 +63,7 @@ def stop_on_signals(stop: Callable[[], None], *, pass_on: bool = False) -> Itera
         nonlocal first, first_at
         if first is None:
             first_at, first = time.monotonic(), number
+            received.add(number)
             stop()
         elif time.monotonic() - first_at > _ECHO_SECONDS:
             exit_now("a second signal arrived", 128 + number)

@@ -19,6 +19,7 @@ from looper.cli.common import (
     with_options,
     with_targets,
 )
+from looper.control import Details
 from looper.errors import LooperError
 from looper.hosting import verbs
 from looper.hosting.config.settings import Settings
@@ -55,8 +56,8 @@ _start_timeout = click.option(
 @with_targets
 @with_options()
 def run(targets: Sequence[str], every: bool) -> None:
-    """Run in the foreground. Several targets share one process."""
-    sys.exit(verbs.run(*chosen(targets, every)))
+    """Run in the foreground. Several targets share one process, or each of --processes."""
+    sys.exit(verbs.run(*chosen(targets, every), program=daemon_program))
 
 
 @click.command()
@@ -156,6 +157,7 @@ def show(report: Report) -> None:
             ("last error", report.last_error),
             ("rows", ", ".join(counts) or None),
             ("in hand", ", ".join(details.get("running", ())[:20]) or None),
+            *((f"process {each['number']}", _of_process(each)) for each in report.processes),
             *(
                 ("job", f"{j['name']}: last {_when(j['last_run'])}, next {_when(j['next_run'])}")
                 for j in details.get("jobs", ())
@@ -169,6 +171,18 @@ def show(report: Report) -> None:
             ("pid file", report.pid_file),
         ]
     )
+
+
+def _of_process(process: Details) -> str:
+    parts = [
+        process["state"],
+        process["pid"] and f"pid {process['pid']}, up {span(process['uptime'])}",
+        process["memory"] and f"{process['memory'] / 2**20:.0f} MiB",
+        process["delivered"] is not None and f"{process['delivered']} delivered",
+        process["running"] and f"{len(process['running'])} in hand",
+        process["restarts"] and f"replaced {process['restarts']} time(s)",
+    ]
+    return ", ".join(part for part in parts if part)
 
 
 def _when(moment: float | None) -> str:

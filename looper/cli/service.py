@@ -11,7 +11,7 @@ from looper.hosting import verbs
 from looper.hosting.config.options import OPTIONS
 
 _ELSEWHERE = "services are for Windows; here use `looper start`, or `looper unit` for systemd"
-_POSIX_ONLY = ("pid_file", "user", "group", "umask")
+_POSIX_ONLY = ("pid_file", "user", "group", "umask", "processes", "max_memory")
 
 
 @click.group(cls=Group)

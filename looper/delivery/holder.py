@@ -97,7 +97,7 @@ class Holder:
     def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
         began = time.monotonic()
         batch = claim_batch(self.search, demand, self._abandon)
-        lease = self._hold(batch)
+        lease = self.hold(batch)
         if began < self.leases.distrusted_at:
             lease.claimed_at = -math.inf
         if batch.admission.starts and isinstance(self.search, GatedSearch):
@@ -112,7 +112,7 @@ class Holder:
             key = lease.turns and lease.turns.after.get(key)
 
     def _abandon(self, batch: ClaimedBatch) -> None:
-        self._give_back_waiting(self._hold(batch))
+        self._give_back_waiting(self.hold(batch))
 
     def _give_back_waiting(self, lease: Lease) -> None:
         for key in list(lease.waiting):
@@ -144,7 +144,8 @@ class Holder:
             self._give_back_waiting(lease)
         self.flush()
 
-    def _hold(self, batch: ClaimedBatch) -> Lease:
+    def hold(self, batch: ClaimedBatch) -> Lease:
+        """Renew these rows until they are settled."""
         lease = self.leases.add(batch)
         if batch.keys:
             self._keep_running()

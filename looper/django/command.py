@@ -25,6 +25,7 @@ from looper.django.health import HealthChecks
 from looper.errors import ConfigError
 from looper.hosting.config.program import Program
 from looper.hosting.config.project import working_directory
+from looper.hosting.verbs import pending_order
 from looper.loop import Looper, lifecycle
 from looper.options import Duration
 from looper.signals import stop_on_signals
@@ -196,6 +197,8 @@ class DaemonCommand(BaseCommand, Looper):
         flags = {flag: options.pop(flag) for flag in _options(COMMANDS) if flag in options}
         self._arguments = args, options
         if verb == "run" and not self._called_from_command_line:
+            if flags.get("--processes") or flags.get("--max-memory"):
+                raise CommandError("under call_command, only `start` can have --processes")
             return self.run()  # under call_command, the process is not ours to take over
         words = [verb, *self._hosting_words(verb, flags)]
         if self._called_from_command_line:
@@ -243,15 +246,12 @@ class DaemonCommand(BaseCommand, Looper):
 
 def serve_called_command() -> None:
     """Be the daemon that `call_command` started."""
-    if sys.platform != "win32":
-        from looper.hosting.posix.order import pending_order
-
-        if order := pending_order():
-            kind, args, options = pickle.loads(order.program.payload)
-            command: DaemonCommand = kind()
-            command._arguments = args, options
-            command._called_from_command_line = True
-            order.serve(command)
+    if order := pending_order():
+        kind, args, options = pickle.loads(order.program.payload)
+        command: DaemonCommand = kind()
+        command._arguments = args, options
+        command._called_from_command_line = True
+        order.serve(command)
 
 
 def _options(commands: list[click.Command]) -> dict[str, click.Option]:

@@ -5,23 +5,27 @@ Each takes `Settings`, and raises `LooperError` with what to tell the user.
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from typing import Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from looper import log
 from looper.errors import ConfigError, LooperError
 from looper.forks import closed_in_children
 from looper.hosting.config.options import OPTIONS, flag
-from looper.hosting.config.program import ORDER_VARIABLE, Program
+from looper.hosting.config.program import ERRAND_VARIABLE, ORDER_VARIABLE, Program, this_program
 from looper.hosting.config.settings import Settings
-from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.hosted import Hosted, Target
 from looper.hosting.health.report import Report
 from looper.hosting.process.serving import serve
+
+if TYPE_CHECKING:
+    from looper.hosting.process.errands import Errand
 
 START_SECONDS = 60
 FORCE_SECONDS = 3
@@ -52,20 +56,39 @@ def _platform() -> Platform:
     return cast(Platform, import_module(f"looper.hosting.{name}.platform"))
 
 
-def run(*targets: Settings) -> int:
-    """Run in the foreground, taking over the process's streams. Returns the exit status."""
-    hosted = [Hosted(each) for each in _agreed(targets)]
-    for each in hosted:
+def run(*targets: Settings, program: Callable[[], Program] = this_program) -> int:
+    """Run in the foreground, taking over the process's streams. Returns the exit status.
+
+    `program` gives what a supervisor's children are to run.
+    """
+    agreed = _agreed(targets)
+    served, serve_them = _hosts_for(agreed, program)
+    for each in served:
         _register(each)
-    if hosted[0].settings.log_file is None:
-        return serve(hosted)
+    if agreed[0].log_file is None:
+        return serve_them()
     with closed_in_children(open(os.dup(2), "wb", buffering=0)) as console:
 
         def repeat(text: str) -> None:
             if not os.path.sameopenfile(2, console.fileno()):
                 console.write(f"{text}\n".encode())
 
-        return serve(hosted, on_failure=repeat)
+        return serve_them(on_failure=repeat)
+
+
+def _hosts_for(
+    targets: Sequence[Settings], program: Callable[[], Program]
+) -> tuple[Sequence[Target], Callable[..., int]]:
+    """The targets as others will see them, and the function that serves them."""
+    if sys.platform == "win32":
+        targets[0].refuse_what_windows_lacks()
+    elif targets[0].supervised:
+        from looper.hosting.family.supervisor import Supervisor
+
+        supervisor = Supervisor(targets, program())
+        return supervisor.targets, supervisor.serve
+    hosted = [Hosted(each) for each in targets]
+    return hosted, functools.partial(serve, hosted)
 
 
 def start(
@@ -91,14 +114,25 @@ def start(
 
 
 def serve_if_started(source: object = None, call: Sequence[str] = ()) -> None:
-    """In a process that `start` made, be the daemon, and end by raising SystemExit."""
-    if sys.platform != "win32" and ORDER_VARIABLE in os.environ:
-        from looper.hosting.posix.order import pending_order
+    """In a process that Looper started, do what it is for, and end by raising SystemExit."""
+    if order := pending_order():
+        if order.program.call == call:
+            order.serve(source)
+        sys.exit(0)  # an earlier command of the script, which its first run carried out
 
-        if order := pending_order():
-            if order.program.call == call:
-                order.serve(source)
-            sys.exit(0)  # an earlier command of the script, which its first run carried out
+
+def pending_order() -> "Errand | None":
+    """What this process is for, if it is a daemon, a supervisor's child or a trial."""
+    if ERRAND_VARIABLE in os.environ:
+        from looper.hosting.process import errands
+
+        if errand := errands.pending():
+            return errand
+    if sys.platform != "win32" and ORDER_VARIABLE in os.environ:
+        from looper.hosting.posix import order
+
+        return order.pending_order()
+    return None
 
 
 def stop(
@@ -120,8 +154,12 @@ def restart(
     start_timeout: float = START_SECONDS,
     say: Say = print,
 ) -> None:
-    """Stop, and only then start. Options that the old daemon was given are kept."""
+    """If the new code imports, stop, and only then start. The old daemon's options are kept."""
+    from looper.hosting.process.trial import try_import
+
     again = _platform().for_restart(settings)
+    if status(settings).alive:
+        try_import(again, program, start_timeout)
     stop(again, timeout=timeout, force=force, say=say)
     try:
         start(again, program, timeout=start_timeout, say=say)
@@ -147,7 +185,7 @@ def resume(settings: Settings, *, say: Say = print) -> None:
     say(f"{settings.name}: resumed")
 
 
-def _register(hosted: Hosted) -> None:
+def _register(hosted: Target) -> None:
     """Let the other verbs find a foreground run. Without a pid_file, copies may run beside it."""
     if sys.platform != "win32":
         from looper.hosting.posix.registry import register

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import os
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -26,6 +24,7 @@ from looper.ledger import names
 from looper.ledger.entries import Entry, read_entries
 from looper.ledger.sql import Sql
 from looper.ledger.target import Target
+from looper.processes import supervision
 from looper.table.spec import Spec
 
 T = TypeVar("T")
@@ -60,7 +59,6 @@ class Ledger:
         # A holder that was cut off by the same outage as everyone else gets the grace to renew in.
         self.expiry, self.grace = spec.lease * 2 / 3, spec.lease / 3
         self.example: Value = None  # a stored `scheduled_at`, to show how the others are spelt
-        self._holder = f"{socket.gethostname()[:60]}:{os.getpid()}"
         self.worker_id = secrets.randbits(63)  # `host:pid` may be another's too
         self._read_only = read_only
         self._reopening = threading.RLock()
@@ -222,7 +220,7 @@ class Ledger:
         """The parameters that give an entry to this process."""
         return {
             "token": token,
-            "holder": self._holder,
+            "holder": supervision.own_name(),
             "expiry": self.expiry,
             "worker_id": self.worker_id,
             "slots": slots,

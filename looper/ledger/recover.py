@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from looper import log
 from looper.db.transaction import Transaction
 from looper.db.types import Key
-from looper.ledger.entries import update_entries
+from looper.ledger.entries import Entry, update_entries
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import RELEASED
 from looper.ledger.schema import IN_GRACE, STRANDED
-from looper.ledger.sql import STOPPED, State
+from looper.ledger.sql import STOPPED, Sql, State
 from looper.ledger.stranded import strand
 
 # A row that was in hand at this many deaths in a row may be their cause. It is kept apart from
@@ -35,11 +35,24 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
         sql, tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace}
     )
 
+    lapsed = [entry for entry in expired if entry.flagged and not patient]
+    evict(ledger, tx, lapsed, f"flagged = {IN_GRACE} AND {still}")
+    return bool(flagged or lapsed)
+
+
+def is_ours(sql: Sql) -> str:
+    """A condition on an entry: this outbox may run its row, or has to park it after a death."""
+    stopped = f"_entry.token IS NOT NULL AND {sql.stopped} AND {sql.identity.own_stage}"
+    return sql.of_row(f"{sql.claimable} OR ({stopped})")
+
+
+def evict(ledger: Ledger, tx: Transaction, entries: Sequence[Entry], condition: str) -> None:
+    """Free the entries of locked rows whose holder is dead, or counts as that."""
+    sql = ledger.sql
     by_deaths: dict[int, list[Key]] = defaultdict(list)
-    for entry in expired:
-        if entry.flagged and not patient:
-            by_deaths[entry.deaths].append(entry.key)
-    evict = (
+    for entry in entries:
+        by_deaths[entry.deaths].append(entry.key)
+    values = (
         "token = NULL, flagged = 0, deaths = deaths + 1, error = :error, "
         f"held_until = {sql.clock} + :delay"
     )
@@ -47,13 +60,10 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
         # Only a row that keeps killing its process is made to wait.
         delay = ledger.spec.backoff.delay(deaths - SUSPECT) if deaths > SUSPECT else 0
         params = {"delay": delay, "error": DIED}
-        if count := update_entries(
-            sql, tx, dead, evict, f"flagged = {IN_GRACE} AND {still}", params
-        ):
+        if count := update_entries(sql, tx, dead, values, condition, params):
             key = ledger.public_key(dead[0])
             log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
-    _strand(ledger, tx, [e.key for e in expired if e.flagged and e.state in STOPPED])
-    return bool(flagged or by_deaths)
+    _strand(ledger, tx, [entry.key for entry in entries if entry.state in STOPPED])
 
 
 def _strand(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:

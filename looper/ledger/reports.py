@@ -11,6 +11,7 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.schema import PARKED, unpack_error
 from looper.ledger.sql import State
 from looper.ledger.standing import stands, stranded
+from looper.processes import presence
 from looper.table.conditions import EVERY_ROW
 from looper.table.marks import NEVER
 
@@ -176,7 +177,7 @@ def holders(ledger: Ledger, tx: Transaction) -> dict[str, list[Value]]:
         f"ORDER BY holder, {', '.join(sql.entry_columns)}"
     )
     for key, holder in sql.keys.fold(tx.rows(query) if ledger.exists else []):
-        held[holder].append(ledger.public_key(key))
+        held[presence.shown(holder)].append(ledger.public_key(key))
     return dict(held)
 
 

@@ -11,7 +11,7 @@ from looper.db.dialects.base.ops import OVERSIZE, Candidate
 from looper.db.transaction import Transaction
 from looper.db.types import DriverRow, Key, Params, Value
 from looper.ledger.ledger import Ledger
-from looper.ledger.recover import recover_expired
+from looper.ledger.recover import is_ours, recover_expired
 from looper.ledger.sql import Sql
 from looper.ledger.throttle import Throttle
 from looper.table.identity import BARE
@@ -115,8 +115,6 @@ def _due_entries(sql: Sql) -> str:
     A position is when the entry became due again: -1 if it has a holder, and 0 if that died.
     Where there are groups, the row's group follows.
     """
-    stopped = f"{sql.stopped} AND {sql.identity.own_stage}"
-    ours = f"{sql.claimable} OR (_entry.token IS NOT NULL AND {stopped})"
     ranks = order_terms(sql.target.table.ranks, sql.of_row)
     terms = ["token IS NULL", *ranks] if ranks else []
     size = f"CASE WHEN _entry.replaced = {BARE} THEN {OVERSIZE + 1} ELSE {sql.size} END"
@@ -133,7 +131,7 @@ def _due_entries(sql: Sql) -> str:
         order = f"row_number() OVER (PARTITION BY group_id ORDER BY {within})"
     return (
         f"SELECT {sql.entry_keys}, {', '.join(values)} FROM {sql.ledger} _entry "
-        f"WHERE {sql.wait_is_over} AND {sql.of_row(ours)} ORDER BY {order} LIMIT :limit"
+        f"WHERE {sql.wait_is_over} AND {is_ours(sql)} ORDER BY {order} LIMIT :limit"
     )
 
 

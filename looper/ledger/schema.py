@@ -106,7 +106,7 @@ def _plain_ledger(
         # The row's `scheduled_at` when it was claimed. A BLOB keeps any type as it is.
         Column("seen", Double().with_variant(LargeBinary(), "sqlite"), nullable=False),
         Column("digest", String(80), nullable=False),
-        # `host:pid` or, while no one holds the row, perhaps a witness.
+        # A name from `processes/presence.py` or, while no one holds the row, perhaps a witness.
         Column("holder", String(80)),
         # ASCII, with backslash escapes, so that no database's encoding can refuse it.
         Column("error", Text),

@@ -6,6 +6,7 @@ import threading
 import time
 
 from looper.db.transaction import Deadline, Transaction
+from looper.ledger.dead import DeathWatch
 from looper.ledger.draft import Demand, Draft
 from looper.ledger.existing import Suspects, claim_existing
 from looper.ledger.flow.holds import Holds
@@ -27,6 +28,7 @@ class Search(abc.ABC):
         self.suspects: Suspects = {}
         self.retries = Retries(ledger)
         self.spelling = Spelling(ledger)
+        self.deaths = DeathWatch(ledger, on_freed=lambda: self.expect(0))
         self._now = 0.0  # the database's time, at the last pass
         self._sweep_at = self._commit_by = -math.inf
         self._start_over()
@@ -38,6 +40,7 @@ class Search(abc.ABC):
     def prepare(self, deadline: Deadline) -> None:
         """Do the chores that are due, each in a transaction of its own."""
         self.ledger.notice_changes(deadline)
+        self.deaths.look_if_due(deadline)
 
     def fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
         """Claim as many rows as there is room for."""
@@ -113,8 +116,9 @@ class Search(abc.ABC):
             elapsed = self.ledger.clock.now(tx) - self._now
             return time.monotonic() + self._seconds_to_next(tx, horizon) - elapsed
 
+        scheduled = self.ledger.run(look, deadline)
         soonest = min(
-            self.ledger.run(look, deadline), *(t.next_needed() for t in self._throttles())
+            scheduled, self.deaths.next_needed(), *(t.next_needed() for t in self._throttles())
         )
         return max(0.0, min(soonest - time.monotonic(), horizon))
 

@@ -30,9 +30,14 @@ def _copy(error: BaseException, seen: set[int]) -> BaseException:
         vars(copy)["exceptions"] = tuple(_copy(member, seen) for member in members)
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        empty = _empty_frame(code.co_filename, code.co_name, module)
-        copy.__traceback__ = TracebackType(copy.__traceback__, empty, -1, line or 0)
+        add_caller(copy, code.co_filename, line or 0, code.co_name, module)
     return copy
+
+
+def add_caller(error: BaseException, file: str, line: int, function: str, module: str = "") -> None:
+    """Add a line to the outer end of an exception's traceback."""
+    frame = _empty_frame(file, function, module)
+    error.__traceback__ = TracebackType(error.__traceback__, frame, -1, line)
 
 
 def _namesake(kind: type[BaseException]) -> type[BaseException]:

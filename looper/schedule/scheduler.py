@@ -61,6 +61,9 @@ class Scheduler(Looper):
             if hasattr(Scheduler, name):
                 raise ConfigError(f"the job {name!r} would hide Scheduler.{name}; rename it")
 
+    def _shares_work(self) -> bool:
+        return _option(self, "db") is not None
+
     def run(self) -> None:
         """Run the jobs until stopped, and then wait for those in hand."""
         db, context = _option(self, "db"), _option(self, "context")

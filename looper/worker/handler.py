@@ -4,11 +4,20 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from looper.control import Control
 from looper.db.resolve import Source
 from looper.db.types import UserRow, Value
 from looper.errors import GiveUp
+
+
+class Caller(Protocol):
+    """A handler, or something around one."""
+
+    def call(self, row: UserRow, control: Control) -> None: ...
+
+    async def call_async(self, row: UserRow) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,21 @@ from looper.db.wakeups import Wakeups
 from looper.delivery.holder import Counts, Holder
 from looper.errors import ConfigError, LooperError
 from looper.loop import AGAIN, Next, call_hook, lifecycle
+from looper.processes import supervision
 from looper.worker import settings
 from looper.worker.dispatcher import Dispatcher
 from looper.worker.events import WorkerEvents
+from looper.worker.overdue import logging_overdue, overdue
 from looper.worker.runners.base import Runner
 from looper.worker.runners.threads import ThreadRunner
 from looper.worker.settings import WorkerBase
+from looper.worker.ward import Ward
 
 _DRAIN_REFUSAL_SECONDS = 10
+_UNENFORCED = (
+    "a thread can't be killed, so a handler past its timeout is only logged; "
+    "to have it killed, use `looper run` or `looper start` with --processes"
+)
 
 
 class Run:
@@ -63,6 +70,7 @@ class Run:
         self._sleep = options.seconds("sleep", worker.sleep)
         self._label = str(getattr(self._outbox.table, "__name__", self._outbox.table))
         self._outage = Outage(self._label)
+        self._say_if_timeout_is_soft()
         self._control.details = lambda: worker._describe(self._details())
         with lifecycle(worker, stop_timeout=worker.stop_timeout, pass_signal_on=self._drain):
             close = forks.skipped_in_children(self._parts.close)
@@ -87,6 +95,7 @@ class Run:
         parts.callback(holder.leases.let_lapse)
         parts.callback(holder.flush)
         self._runner = self._runner_class()(worker.concurrency, self._handler, holder, control)
+        self._watch_timeouts(self._runner)
         parts.callback(self._runner.close)
         if not self._drain:
             parts.callback(self._watch(holder).close)
@@ -96,6 +105,17 @@ class Run:
         parts.callback(self._dispatcher.close)
         control.before_pause = self._dispatcher.take_back
         return 0
+
+    def _watch_timeouts(self, runner: Runner) -> None:
+        if supervision.current:
+            self._parts.enter_context(Ward(supervision.current, runner, self._scope).attached())
+        if self._handler.timeout and isinstance(runner, ThreadRunner):
+            self._parts.enter_context(logging_overdue(runner))
+
+    def _say_if_timeout_is_soft(self) -> None:
+        handler = self._handler
+        if handler.timeout and not (supervision.current or settings.is_async(handler.deliver)):
+            log.warning("timeout.unenforced", table=self._label, fix=_UNENFORCED)
 
     def _runner_class(self) -> type[Runner]:
         if not settings.is_async(self._handler.deliver):
@@ -167,6 +187,6 @@ class Run:
             "running": [str(each.holder.ledger.public_key(each.key)) for each in running],
             "handled": handled,
             "handler_seconds": seconds,
-            "overdue": len(runner.overdue()) if runner else 0,
+            "overdue": len(overdue(runner)) if runner else 0,
             "outage_seconds": None if since is None else time.monotonic() - since,
         }

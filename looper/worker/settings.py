@@ -59,6 +59,9 @@ class WorkerBase(Looper):
     def _spellings(self) -> dict[str, str]:
         return {name: name for name in _TABLE_OPTIONS} | super()._spellings()
 
+    def _shares_work(self) -> bool:
+        return True
+
     def _prepare(self, transactor: Transactor, deadline: Deadline) -> None:
         """Called before the table is first looked at."""
 

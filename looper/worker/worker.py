@@ -21,8 +21,8 @@ class Worker(WorkerBase):
         batch_size: The most rows in such a list.
         concurrency: How many rows run at once, on threads or on one event loop.
         sleep: The longest wait between polls.
-        timeout: Past this, an async handler is cancelled and fails. A thread is logged with its
-            stack, makes the worker unhealthy, and keeps its row.
+        timeout: Past this, an async handler is cancelled and fails. With `--processes`, any other
+            is killed and fails. Without that, it keeps its row, and the worker is unhealthy.
         rate: The most handler calls to start each second in this process.
         context: A function, such as `app.app_context`, whose result is entered around each row.
         stop_timeout: End the process, with status 1, if a stop takes longer than this.

@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 from looper.hosting.posix.pidfile import PidFile
+from tests.hosting.family import Family
 from tests.support import ROOT, eventually
 
 LOOPER = [sys.executable, "-m", "looper"]
@@ -173,3 +174,8 @@ def launch(project, spawn):
     return lambda *words, env=None, **more: spawn(
         LOOPER, *words, env=project.env | {"PYTHONUNBUFFERED": ""} | (env or {}), **more
     )
+
+
+@pytest.fixture
+def family(project, db):
+    return Family(project, db).write()

@@ -12,6 +12,8 @@ from looper.hosting.config.project import suggest
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]|%[A-Za-z_]\w+%")
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([KMGT])i?B?", re.ASCII | re.IGNORECASE)
+MOST_PROCESSES = 128
 
 
 class Option(NamedTuple):
@@ -58,6 +60,23 @@ def _umask(name: str, value: object) -> str:
 
 def _port(name: str, value: object) -> int:
     return options.count(name, _numeric(int, value), most=65535)
+
+
+def _processes(name: str, value: object) -> int:
+    return options.count(name, _numeric(int, value), most=MOST_PROCESSES)
+
+
+def _size(name: str, value: object) -> str:
+    # As a number, 500 could be bytes or megabytes.
+    if not isinstance(value, str) or not _SIZE.fullmatch(value) or bytes_in(value) < 2**20:
+        raise ConfigError(f'{name} must be a size such as "500M" or "1.5G", not {value!r}')
+    return value
+
+
+def bytes_in(size: str) -> int:
+    found = _SIZE.fullmatch(size)
+    assert found
+    return int(float(found[1]) * 1024 ** ("KMGT".index(found[2].upper()) + 1))
 
 
 def _seconds(name: str, value: object) -> float:
@@ -108,6 +127,8 @@ OPTIONS = {
     "log_level": Option(
         _one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     ),
+    "processes": Option(_processes, "N", "Run N workers under a supervisor, with hard timeouts."),
+    "max_memory": Option(_size, "SIZE", "Replace a worker that grows past this, such as 500M."),
     "user": Option(_account, "USER", "Run as this user."),
     "group": Option(_account, "GROUP", "Run in this group (the user's own)."),
     "umask": Option(_umask, "MASK", "The umask, in octal (the caller's)."),

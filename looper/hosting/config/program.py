@@ -16,6 +16,8 @@ from looper.hosting.config.project import working_directory
 
 # Tells a program that it has been started as a daemon.
 ORDER_VARIABLE = "LOOPER_DAEMON_ORDER"
+# Tells it that it has been started on an errand, by the process with this pid.
+ERRAND_VARIABLE = "LOOPER_ERRAND_FROM"
 
 _INSTEAD = "use `looper start module:Class`"
 

@@ -26,6 +26,7 @@ class Settings:
     state_directory: Path
     source: object = None  # the class, instance or factory, if it is imported already
     named: bool = False  # it is in [tool.looper.daemons]
+    child: int | None = None  # its number, in a process that a supervisor started
     given: Options = field(default_factory=dict)  # the options that the caller passed
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     directory: Path = field(default_factory=working_directory)
@@ -34,6 +35,8 @@ class Settings:
     stdout_file: Path | None = None
     log_format: str = "text"
     log_level: str | None = None
+    processes: int | None = None
+    max_memory: str | None = None
     user: str | None = None
     group: str | None = None
     umask: str | None = None
@@ -50,6 +53,15 @@ class Settings:
     def log_path(self) -> Path:
         """Where the log goes when there is no terminal to write to."""
         return self.log_file or self.state_directory / f"{slug(self.name)}.log"
+
+    @property
+    def supervised(self) -> bool:
+        return bool(self.processes or self.max_memory)
+
+    def refuse_what_windows_lacks(self) -> None:
+        for name in ("processes", "max_memory"):
+            if getattr(self, name):
+                raise ConfigError(f"{name} is not available on Windows; leave it out")
 
     def with_options(self, options: Options) -> "Settings":
         given = checked(options)

@@ -1,5 +1,6 @@
 """A looper inside its process: how it stands, and whether that is healthy."""
 
+import abc
 import contextlib
 import mmap
 import os
@@ -17,25 +18,38 @@ from looper.loop import Looper
 _WORKER_STALL_SECONDS = 60
 
 
-class Hosted:
-    """One target. `looper` is None until it has been imported."""
+class Target(abc.ABC):
+    """One daemon, as `status`, `pause` and the health port see it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.listeners: list[Callable[[Target], None]] = []  # each is called once it is loaded
+
+    def loaded(self) -> None:
+        """Say that the application has been imported, so that threads may start."""
+        for listener in self.listeners:
+            listener(self)
+
+    @abc.abstractmethod
+    def pause(self, paused: bool) -> None: ...
+
+    @abc.abstractmethod
+    def report(self) -> Report: ...
+
+
+class Hosted(Target):
+    """A target that runs in this process. `looper` is None until it has been imported."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self.looper: Looper | None = None
         self.ready = False
-        self.listeners: list[Callable[[Hosted], None]] = []  # each is called once it is loaded
         self._born = self._moved = time.monotonic()
         self._poll: float | None = None
 
     @property
     def control(self) -> Control:
         return Control() if self.looper is None else control_of(self.looper)
-
-    def loaded(self) -> None:
-        """Say that the application has been imported, so that threads may start."""
-        for listener in self.listeners:
-            listener(self)
 
     def pause(self, paused: bool) -> None:
         if self.looper is not None and paused:
@@ -59,7 +73,7 @@ class Hosted:
             self._state(),
             pid=os.getpid(),
             uptime=round(time.monotonic() - self._born, 3),
-            memory=_memory(),
+            memory=resident_memory(),
             last_poll=control.last_poll,
             last_error=control.last_error,
             log_file=str(settings.log_file) if settings.log_file else None,
@@ -82,7 +96,7 @@ class Hosted:
         problems = []
         if limit and now - self._moved > limit:
             problems.append(f"the loop has been stalled for {now - self._moved:.0f} s")
-        if overdue := details.get("overdue"):
+        if (overdue := details.get("overdue")) and not self.settings.child:  # it will be killed
             problems.append(f"{overdue} handler(s) past the timeout")
         return problems
 
@@ -95,7 +109,7 @@ class Hosted:
         return "paused" if control.paused else "running"
 
 
-def _memory() -> int | None:
+def resident_memory() -> int | None:
     with contextlib.suppress(OSError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     if sys.platform == "darwin":

@@ -1,20 +1,16 @@
 """Prometheus metrics. They are read at each scrape, so a delivery pays nothing for them."""
 
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 
-from looper import log
-from looper.hosting.health.hosted import Hosted
+from looper.control import Details
+from looper.hosting.health.hosted import Target
+from looper.hosting.health.report import Report
+from looper.hosting.health.scrapes import Scrape
 
-if TYPE_CHECKING:
-    from looper.worker.worker import Worker
-
-_FRESH_SECONDS = 1
-_PATIENCE = 2
+PROCESS_LABEL = "looper_process"
 _COUNTERS = {
     "deliveries": (["delivered"], "Rows that this process delivered."),
     "failures": (["failed", "parked"], "Attempts that failed in this process."),
@@ -22,63 +18,24 @@ _COUNTERS = {
 }
 
 
-class TableWatch:
-    """A worker's table, counted on a thread so that a silent database can't hang a scrape."""
-
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._counts: dict[str, float] = {}
-        self._fresh_until = 0.0
-
-    def counts(self) -> dict[str, float]:
-        """Empty if the database did not answer: no figure is better than an old one."""
-        with self._lock:
-            idle = self._thread is None or not self._thread.is_alive()
-            if self._thread is None or (idle and time.monotonic() > self._fresh_until):
-                self._thread = threading.Thread(target=self._count, daemon=True)
-                self._thread.start()
-            thread = self._thread
-        thread.join(_PATIENCE)
-        return self._counts
-
-    def _count(self) -> None:
-        from looper.ledger import reports
-        from looper.worker.settings import inspect_table
-
-        began, self._counts = time.monotonic(), {}
-        try:
-            self._counts = vars(inspect_table(self._worker, reports.status))
-        except Exception as error:
-            log.debug("metrics.uncounted", error=log.summary(error))
-        # However often it is scraped, counting takes at most a tenth of the time.
-        now = time.monotonic()
-        self._fresh_until = now + max(_FRESH_SECONDS, 9 * (now - began))
-
-
 class Metrics:
-    def __init__(self, hosted: Sequence[Hosted]) -> None:
-        self._tables = {each: TableWatch(cast("Worker", each.looper)) for each in hosted}
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+    def __init__(self, targets: Sequence[Target], scrape: Callable[[], Scrape]) -> None:
+        self._targets, self._scrape = targets, scrape
 
     def page(self) -> tuple[str, bytes]:
         """The content type and the body, with the application's own metrics too."""
-        body = generate_latest(self._registry) + generate_latest(REGISTRY)
-        return "text/plain; version=0.0.4; charset=utf-8", body
+        return "text/plain; version=0.0.4; charset=utf-8", generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for hosted, table in self._tables.items():
-            for sample in _samples(hosted, table):
+        scrape, families = self._scrape(), dict[str, Metric]()
+        for target, table in zip(self._targets, scrape.tables, strict=True):
+            for sample in _samples(target.report(), table):
                 name = f"looper_{sample.name}"
                 family = families.setdefault(name, Metric(name, sample.help, sample.kind))
-                labels = {"looper": hosted.settings.name}
-                if sample.state:
-                    labels["state"] = sample.state
+                labels = {"looper": target.settings.name, **dict(sample.labels)}
                 family.add_sample(name + sample.suffix, labels, float(sample.value))
         yield from families.values()
+        yield from scrape.application
 
 
 class _Sample(NamedTuple):
@@ -87,24 +44,40 @@ class _Sample(NamedTuple):
     value: float
     kind: str = "gauge"
     suffix: str = ""
-    state: str | None = None
+    labels: Sequence[tuple[str, str]] = ()
 
 
-def _samples(hosted: Hosted, table: TableWatch) -> Iterator[_Sample]:
-    report = hosted.report()
+def _samples(report: Report, table: dict[str, float]) -> Iterator[_Sample]:
     details = report.details
     yield _Sample("healthy", "1 if /healthz passes.", report.healthy)
     yield _Sample("paused", "1 if paused.", report.state == "paused")
     if report.last_poll:
         yield _Sample("last_poll_timestamp_seconds", "When the last poll began.", report.last_poll)
+    for process in report.processes:
+        yield from _of_process(process) if process["state"] != "retiring" else ()
     if "handled" not in details:
         return  # it is no worker, and has no table
     for name, (kinds, text) in _COUNTERS.items():
         yield _Sample(name, text, sum(details[kind] for kind in kinds), "counter", "_total")
     for suffix, key in (("_count", "handled"), ("_sum", "handler_seconds")):
         yield _Sample("duration_seconds", "Time in handlers.", details[key], "summary", suffix)
-    for state, value in table.counts().items():
+    for state, value in table.items():
         if state == "lag":
             yield _Sample("lag_seconds", "How long the oldest due row has waited.", value)
         else:
-            yield _Sample("rows", "Undelivered rows in the table.", value, state=state)
+            yield _Sample(
+                "rows", "Undelivered rows in the table.", value, labels=[("state", state)]
+            )
+
+
+def _of_process(process: Details) -> Iterator[_Sample]:
+    samples = [
+        _Sample("process_up", "1 if its loop runs.", process["state"] in ("running", "paused")),
+        _Sample("process_memory_bytes", "Its resident size.", process["memory"] or 0),
+    ]
+    for name, key, text in (
+        ("deliveries", "delivered", "Rows that it has delivered since it started."),
+        ("restarts", "restarts", "How often it has been replaced."),
+    ):
+        samples.append(_Sample(f"process_{name}", text, process[key] or 0, "counter", "_total"))
+    return (each._replace(labels=[(PROCESS_LABEL, str(process["number"]))]) for each in samples)

@@ -24,6 +24,7 @@ class Report:
     directory: str | None = None
     problems: list[str] = field(default_factory=list)
     details: Details = field(default_factory=dict)  # the looper's own: see `Control`
+    processes: list[Details] = field(default_factory=list)  # a supervisor's children
 
     @property
     def alive(self) -> bool:

@@ -6,13 +6,14 @@ import socket
 import socketserver
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from http.server import BaseHTTPRequestHandler
 from importlib.util import find_spec
 
 from looper.errors import ConfigError
 from looper.forks import closed_in_children, skipped_in_children
-from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.hosted import Target
+from looper.hosting.health.scrapes import Scrape
 
 _TEXT = "text/plain; charset=utf-8"
 
@@ -22,12 +23,12 @@ class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = sys.platform != "win32"  # there it would let two share the port
     request_queue_size = 64
 
-    def __init__(self, hosted: Sequence[Hosted]) -> None:
+    def __init__(self, hosted: Sequence[Target], scrape: Callable[[], Scrape]) -> None:
         self.hosted, self.metrics = hosted, None
         if find_spec("prometheus_client"):
             from looper.hosting.health.metrics import Metrics
 
-            self.metrics = Metrics(hosted)
+            self.metrics = Metrics(hosted, scrape)
         host, port = hosted[0].settings.health_host, hosted[0].settings.health_port or 0
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -76,8 +77,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def listening(hosted: Sequence[Hosted]) -> Iterator[None]:
-    with Server(hosted) as server, contextlib.ExitStack() as stack:
+def listening(hosted: Sequence[Target], scrape: Callable[[], Scrape]) -> Iterator[None]:
+    with Server(hosted, scrape) as server, contextlib.ExitStack() as stack:
         # A child that outlived this process would keep the next one from the port.
         closed_in_children(server.socket)
         threading.Thread(

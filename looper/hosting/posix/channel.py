@@ -11,7 +11,7 @@ from pathlib import Path
 from looper import log
 from looper.errors import LooperError
 from looper.forks import closed_in_children
-from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.hosted import Target
 from looper.hosting.health.report import Report
 
 assert sys.platform != "win32"
@@ -37,7 +37,7 @@ class Server:
         finally:
             os.umask(umask)
 
-    def listen(self, hosted: Hosted) -> None:
+    def listen(self, hosted: Target) -> None:
         """Call this once the application is imported: gevent can't patch beside a thread."""
         # Wrapped again, in case the application has replaced the class.
         self._socket = closed_in_children(socket.socket(fileno=self._socket.detach()))
@@ -47,7 +47,7 @@ class Server:
             target=self._serve, args=[hosted], name="looper-control", daemon=True
         ).start()
 
-    def _serve(self, hosted: Hosted) -> None:
+    def _serve(self, hosted: Target) -> None:
         while self._socket.fileno() != -1:
             try:
                 with closed_in_children(self._socket.accept()[0]) as client:
@@ -58,7 +58,7 @@ class Server:
                 log.error("status.failed", exception=error)
 
 
-def _answer(client: socket.socket, hosted: Hosted) -> None:
+def _answer(client: socket.socket, hosted: Target) -> None:
     client.settimeout(_PATIENCE)
     request = client.recv(16)
     if request == b"pause":

@@ -15,7 +15,7 @@ assert sys.platform != "win32"
 from looper.forks import closed_in_children
 from looper.hosting.config.program import ORDER_VARIABLE, Program
 from looper.hosting.config.settings import Settings
-from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.hosted import Hosted, Target
 from looper.hosting.posix.registry import register
 from looper.hosting.process.serving import explain, serve
 
@@ -32,18 +32,27 @@ class Order:
     def serve(self, source: object) -> NoReturn:
         """Be the daemon. `source` is its class, instance or factory, or None to import it."""
         del os.environ[ORDER_VARIABLE]
-        hosted = Hosted(dataclasses.replace(self._settings, source=source))
+        settings = dataclasses.replace(self._settings, source=source)
+        if settings.supervised:
+            from looper.hosting.family.supervisor import Supervisor
+
+            supervisor = Supervisor([settings], self.program)
+            self._register(supervisor.targets[0])
+            sys.exit(supervisor.serve(on_ready=self._tell_ready, on_failure=self._tell_failure))
+        self._register(hosted := Hosted(settings))
+        status = serve([hosted], on_ready=self._tell_ready, on_failure=self._tell_failure)
+        if status == 0 and hosted.control.last_poll:
+            self._tell_ready()  # it ran, and has finished already
+        sys.exit(status)
+
+    def _register(self, target: Target) -> None:
         try:
-            if not register(hosted):
+            if not register(target):
                 self._tell("taken")
                 os._exit(0)
         except Exception as error:
             self._tell_failure(explain(error))
             os._exit(1)
-        status = serve([hosted], on_ready=self._tell_ready, on_failure=self._tell_failure)
-        if status == 0 and hosted.control.last_poll:
-            self._tell_ready()  # it ran, and has finished already
-        sys.exit(status)
 
     def _tell_ready(self) -> None:
         self._tell("ready")

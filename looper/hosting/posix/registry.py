@@ -11,12 +11,12 @@ from looper.errors import LooperError
 from looper.hosting.config.options import OPTIONS
 from looper.hosting.config.project import slug
 from looper.hosting.config.settings import Settings
-from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.hosted import Target
 from looper.hosting.posix import channel
 from looper.hosting.posix.pidfile import PidFile
 
 
-def register(hosted: Hosted) -> bool:
+def register(hosted: Target) -> bool:
     """Make this process the daemon that the verbs find. False if another is."""
     settings = hosted.settings
     pidfile = PidFile(settings.pid_path)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from looper import log
 from looper.hosting.config.settings import Settings
+from looper.hosting.process.streams import fields_of
 from looper.log import records
 
 if TYPE_CHECKING:  # structlog is slow to import
@@ -36,7 +37,7 @@ def configure(settings: Settings) -> None:
             wrapper_class=structlog.make_filtering_bound_logger(level),
             logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         )
-    console = _Console(_formatter(as_json))
+    console = _Console(_formatter(as_json, fields_of(settings)))
     if not logging.root.handlers:
         logging.root.setLevel(level)
         console.set_up()
@@ -77,7 +78,7 @@ class _Console(logging.Filter):
         return True
 
 
-def _formatter(as_json: bool) -> logging.Formatter:
+def _formatter(as_json: bool, fields: dict[str, int]) -> logging.Formatter:
     import structlog
 
     renderer: Processor = structlog.processors.JSONRenderer(default=str)
@@ -90,6 +91,7 @@ def _formatter(as_json: bool) -> logging.Formatter:
         )
     steps: list[Processor] = [
         _unpack,
+        lambda _logger, _method, values: {**values, **fields},
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper("iso"),

@@ -36,13 +36,20 @@ def serve(
     The first target's settings stand for the process. `on_ready` is called, from another thread,
     once every loop runs. `on_failure` is given a mistake's one line, or a crash's traceback.
     """
+    return exit_status(hosted[0].settings, lambda: _host(hosted, work, on_ready), on_failure)
+
+
+def exit_status(
+    settings: Settings, action: Callable[[], object], on_failure: Callable[[str], None]
+) -> int:
+    """Do what this process is for, and report whatever ends it."""
     pid = os.getpid()
     try:
-        _host(hosted, work, on_ready)
+        action()
     except BaseException as error:
         if os.getpid() != pid:
             raise  # a forked child ends in its own way
-        return _failed(hosted[0].settings, error, on_failure)
+        return _failed(settings, error, on_failure)
     return 0
 
 
@@ -57,13 +64,14 @@ def _host(
         for each in hosted:
             each.looper = targets.load(each.settings)
         logs.configure(settings)
-        stack.enter_context(_ignoring_reloads())
+        stack.enter_context(ignoring_reloads())
         for each in hosted:
             each.loaded()
         if settings.health_port:
+            from looper.hosting.health.scrapes import Scraper
             from looper.hosting.health.web import listening
 
-            stack.enter_context(listening(hosted))
+            stack.enter_context(listening(hosted, Scraper(hosted).scrape))
         stack.enter_context(Monitor(hosted, descriptors, on_ready).running())
         work([each.looper for each in hosted if each.looper is not None])
 
@@ -111,7 +119,7 @@ def explain(error: BaseException) -> str:
     return log.trace(error)
 
 
-def _ignoring_reloads() -> contextlib.AbstractContextManager[None]:
+def ignoring_reloads() -> contextlib.AbstractContextManager[None]:
     """With no terminal to hang up, HUP is logrotate's or a reload's, and must not stop the loop."""
     if sys.platform != "win32":
         try:

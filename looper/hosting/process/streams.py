@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 class Descriptor(io.RawIOBase):
     """Descriptor 1 or 2. Pointing that at the file catches subprocesses and C libraries too."""
 
-    def __init__(self, number: int, path: Path | None) -> None:
+    def __init__(self, number: int, path: Path | None, *, is_open: bool) -> None:
         self._number, self._path = number, path
         self.name = "<stdout>" if number == 1 else "<stderr>"
         self.mode = "wb"
-        if path:
+        if path and not is_open:
             try:
                 self._open(path)
             except OSError as error:
@@ -73,9 +73,10 @@ class Lines(io.TextIOWrapper):
 
     mode = "w"
 
-    def __init__(self, descriptor: Descriptor, name: str, as_json: bool) -> None:
+    def __init__(self, descriptor: Descriptor, name: str, settings: Settings) -> None:
         super().__init__(descriptor, encoding="utf-8", errors="backslashreplace")
-        self.descriptor, self._event, self._as_json = descriptor, name, as_json
+        self.descriptor, self._event = descriptor, name
+        self._as_json, self._fields = settings.log_format == "json", fields_of(settings)
         self._unfinished: dict[int, str] = {}
         atexit.register(self._finish)
         in_each_child(self._unfinished.clear)  # or both processes would write them
@@ -107,7 +108,13 @@ class Lines(io.TextIOWrapper):
             if isinstance(json.loads(line), dict):
                 return line
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        return json.dumps({"event": self._event, "text": line, "level": "info", "timestamp": now})
+        fields = {"event": self._event, "text": line, "level": "info", "timestamp": now}
+        return json.dumps(fields | self._fields)
+
+
+def fields_of(settings: Settings) -> dict[str, int]:
+    """What tells this process's lines from those of others in the same log."""
+    return {"process": settings.child} if settings.child else {}
 
 
 def redirect(settings: Settings) -> list[Descriptor]:
@@ -115,8 +122,9 @@ def redirect(settings: Settings) -> list[Descriptor]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)  # for whatever holds the old one
-    out = Descriptor(1, settings.stdout_file or settings.log_file)
-    err = Descriptor(2, settings.log_file)
-    sys.stdout = Lines(out, "stdout", settings.log_format == "json")
-    sys.stderr = Lines(err, "stderr", settings.log_format == "json")
+    # A supervisor has opened them for its children, perhaps before it gave up root.
+    is_open = settings.child is not None
+    out = Descriptor(1, settings.stdout_file or settings.log_file, is_open=is_open)
+    err = Descriptor(2, settings.log_file, is_open=is_open)
+    sys.stdout, sys.stderr = Lines(out, "stdout", settings), Lines(err, "stderr", settings)
     return [out, err]

@@ -48,6 +48,11 @@ def load(settings: Settings) -> Looper:
             f"{settings.target} must be a Looper class, an instance, "
             f"or a function that returns one, not {kind}"
         )
+    if (settings.processes or 1) > 1 and not found._shares_work():
+        raise ConfigError(
+            f"processes can't be above 1 for {settings.target}, as each copy would do all of its "
+            "work; use a Worker, or a Scheduler with a db"
+        )
     return found
 
 

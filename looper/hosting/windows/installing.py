@@ -35,6 +35,7 @@ class Installed:
 
 def install(settings: Settings) -> str:
     """Register a service that starts at boot, or update its options. Returns its name."""
+    settings.refuse_what_windows_lacks()
     service = service_name(settings)
     installed = Installed(
         settings.name if settings.named else settings.target,

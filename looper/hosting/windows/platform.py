@@ -130,6 +130,7 @@ def pause(settings: Settings, paused: bool) -> None:
 
 
 def for_restart(settings: Settings) -> Settings:
+    settings.refuse_what_windows_lacks()
     if given := sorted(settings.given.keys() - {"directory", "pid_file"}):
         raise ConfigError(
             f"a service keeps its options; pass {flag(given[0])} to `looper service install`"

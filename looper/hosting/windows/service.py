@@ -60,6 +60,7 @@ class Service(win32serviceutil.ServiceFramework):
         try:
             os.chdir(installed.working_directory)
             settings = settings_for(installed.target, installed.options)
+            settings.refuse_what_windows_lacks()
         except Exception as error:
             Path(installed.log_file).parent.mkdir(parents=True, exist_ok=True)
             with open(installed.log_file, "a", encoding="utf-8") as file:

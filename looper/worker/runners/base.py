@@ -13,14 +13,15 @@ from looper.delivery.batch import batch_from
 from looper.delivery.holder import Holder, QueuedRow
 from looper.delivery.leases import FRESH_SECONDS
 from looper.errors import Postpone
-from looper.worker.handler import Handler
+from looper.worker.handler import Caller, Handler
 from looper.worker.runners.shares import Shares
 
 
 class Slot:
     """Written only by the slot itself, so that no lock is needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
         self.attempt: Attempt | None = None
         self.started = 0.0
         self.finished = 0  # what it took from the queue, however that ended
@@ -40,7 +41,7 @@ class Runner(abc.ABC):
 
     def __init__(self, count: int, handler: Handler, holder: Holder, control: Control) -> None:
         self.handler, self.holder, self.control = handler, holder, control
-        self.slots = [Slot() for _ in range(count)]
+        self.slots = [Slot(handler) for _ in range(count)]
         self.queue: deque[QueuedRow] = deque()
         self.shares = Shares()
         self.closing = False
@@ -98,17 +99,6 @@ class Runner(abc.ABC):
         self.ring(len(self.slots))
         self.join()
         self.take_back()  # any whose turn came meanwhile
-
-    def overdue(self) -> list[tuple[Slot, Attempt]]:
-        limit, now = self.handler.timeout, time.monotonic()
-        if limit is None:
-            return []
-        running = [(slot, attempt) for slot in self.slots if (attempt := slot.attempt)]
-        return [
-            (slot, attempt)
-            for slot, attempt in running
-            if attempt.row is not None and now - slot.started > (limit(attempt.row) or math.inf)
-        ]
 
     @abc.abstractmethod
     def ring(self, count: int) -> None:

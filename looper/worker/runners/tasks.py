@@ -84,7 +84,7 @@ class TaskRunner(Runner):
                     attempt.may_start(slot.started) or await self._prepare(attempt)
                 ) and attempt.start():
                     slot.attempt = attempt
-                    await self._run(attempt, outer)
+                    await self._run(slot, attempt, outer)
             finally:
                 if attempt.lease.turns or attempt.lease.share:
                     self.pass_turn(slot, attempt)
@@ -105,12 +105,12 @@ class TaskRunner(Runner):
             attempt.give_back()
             raise
 
-    async def _run(self, attempt: Attempt, outer: "asyncio.Task[object]") -> None:
+    async def _run(self, slot: Slot, attempt: Attempt, outer: "asyncio.Task[object]") -> None:
         try:
             if attempt.error is None:
                 if self.lazy:
                     attempt.open_session()
-                await self.handler.call_async(attempt.row)
+                await slot.caller.call_async(attempt.row)
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and self._is_shutting_down(outer):
                 attempt.error, attempt.released = None, True  # no fault of the row's

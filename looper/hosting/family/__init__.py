@@ -1,0 +1,1 @@
+"""`--processes`: a supervisor, and the whole workers that it starts. POSIX only."""
