@@ -135,6 +135,8 @@ class PostgreSQL(Server):
         self.run(self.initdb, "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "-N")
         rules = self.home / "data/pg_hba.conf"
         rules.write_text("host all guarded 127.0.0.1/32 scram-sha-256\n" + rules.read_text())
+        with open(self.home / "data/postgresql.conf", "a") as settings:
+            settings.write("password_encryption = scram-sha-256\n")  # the default from 14 on
 
     def command(self):
         settings = [

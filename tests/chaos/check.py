@@ -15,9 +15,11 @@ OUTAGES = {"restart", "read-only", "promotion"}
 
 @dataclass
 class Run:
-    process: int
+    process: int  # its seat's count of starts. A supervisor's children share one
+    pid: int
     start: float
     group: str
+    seen_alive: float = 0
     end: float = math.inf
     result: str | None = None
 
@@ -28,17 +30,23 @@ class Fault:
     process: int | None  # None if it reached them all
     start: float
     end: float = math.inf
+    pid: int | None = None  # if it reached only one of a supervisor's children
+
+    def reached(self, run):
+        return self.process in (None, run.process) and self.pid in (None, run.pid)
 
 
 def read_runs(folder):
     runs = defaultdict(list)
     for path in folder.glob("record-*"):
-        process, running = int(path.name.partition("-")[2]), {}
+        (process, pid), running = map(int, path.name.split("-")[1:]), {}
         for line in path.read_text().splitlines():
             event, key, moment, group = line.split()
             if event == "start":
-                running.setdefault(key, []).append(run := Run(process, float(moment), group))
+                running.setdefault(key, []).append(run := Run(process, pid, float(moment), group))
                 runs[int(key)].append(run)
+            elif event == "alive":
+                running[key][0].seen_alive = float(moment)
             else:
                 run = running[key].pop(0)
                 run.end, run.result = float(moment), event
@@ -53,13 +61,15 @@ def explain(first, second, body, edit, faults):
             fault
             for fault in faults
             if fault.kind in kinds
-            and fault.process in (None, first.process)
+            and fault.reached(first)
             and fault.start <= end
             and fault.end >= start
         ]
 
     if during({"freeze", "long silence"}, first.start, second.start):
         return "its worker was frozen or cut off past the lease"
+    if first.seen_alive > second.start:
+        return None
     for death in during({"kill", "crash", "exit"}, first.start, second.start):
         if first.result is None:
             return "in hand when its process died"
@@ -108,7 +118,7 @@ def check(db, shape, folder, bodies, edits, faults):
 
 def _ended(run, fault):
     kinds = ("kill", "crash", "freeze", "long silence")
-    return fault.kind in kinds and fault.process == run.process and fault.end >= run.start
+    return fault.kind in kinds and fault.reached(run) and fault.end >= run.start
 
 
 def _thawed(second, first, faults):

@@ -14,9 +14,7 @@ def check_flow(shape, folder, edits, faults):
     runs = [(key, run) for key, its in read_runs(folder).items() for run in its]
     runs.sort(key=lambda each: each[1].start)
     for _, run in runs:
-        deaths = [
-            f.start for f in faults if f.kind in ("kill", "crash") and f.process == run.process
-        ]
+        deaths = [f.start for f in faults if f.kind in ("kill", "crash") and f.reached(run)]
         run.end = max(min([run.end, *deaths]), run.start)
     by_group = defaultdict(list)
     for key, run in runs:

@@ -21,7 +21,7 @@ from tests.benchmarks.harness import databases
 from tests.chaos import database
 from tests.chaos.check import Fault, check
 from tests.chaos.flow import check_flow
-from tests.chaos.seat import Seat
+from tests.chaos.seat import Seat, supervisors_events
 from tests.chaos.shapes import SHAPES
 from tests.support import Database, eventually, utc
 
@@ -36,6 +36,8 @@ CONDITIONS = ["delay", "own writes", "long rows"]
 FAULTS = ["kill", "term", "freeze", "lock", "edit", "provider outage", "slow trigger"]
 SERVER_FAULTS = ["restart", "drop", "silence", "long silence", "read-only"]
 POSTGRESQL_FAULTS = ["promotion"]
+# With any of these, one more seat has a supervisor and two children.
+FAMILY_FAULTS = ["hang", "hog", "leak", "segfault"]
 
 
 def faults_for(kind):
@@ -102,12 +104,18 @@ class Chaos:
     def delivered(self):
         return self.shape.delivered(self.db, self.bodies, self.edits)
 
+    def family_events(self):
+        """What supervisors did about their children, and how often."""
+        events = [e for log in self.folder.glob("log-*") for e in supervisors_events(log)]
+        return Counter(f"{e['event']}: {e['cause']}" for e in events if "cause" in e)
+
     def take_seats(self):
         url = self.db.url
         if "slow trigger" in self.kinds:
             database.create_slow_trigger(self.db, self.shape.mark_event)
             url = database.with_statement_timeout(self.db, self.lease / 3)
-        for style, delay in [*SEATS, WIDE_SEAT] if "long rows" in self.kinds else SEATS:
+        family = [("family", 0.005)] if set(FAMILY_FAULTS) & set(self.kinds) else []
+        for style, delay in SEATS + family + [WIDE_SEAT] * ("long rows" in self.kinds):
             self.seats.append(Seat(self, style, url, delay if "delay" in self.kinds else 0))
 
     def warm_up(self):
@@ -143,9 +151,10 @@ class Chaos:
         outbox, fewest = self.shape.outbox(), math.inf
         while True:
             status = outbox.status(self.db.engine)
-            # As an operator would, retry the rows whose last attempt met a provider outage.
+            # As an operator would, retry the rows whose last attempt met an outage, or hung.
             failures = outbox.failed(self.db.engine)
-            victims = [f.key for f in failures if f.parked and PROVIDER_ERROR in f.error]
+            passing = (PROVIDER_ERROR, "its process was killed")
+            victims = [f.key for f in failures if f.parked and any(p in f.error for p in passing)]
             if self.shape.flow.get("in_order"):
                 victims = self.free_groups([f.key for f in failures if f.parked])
             if victims:
@@ -210,7 +219,10 @@ class Chaos:
 
     def inflict(self, kind, seat):
         try:
-            getattr(self, kind.replace(" ", "_").replace("-", "_"))(seat)
+            if kind in FAMILY_FAULTS:
+                (self.folder / kind).touch()  # for the next row that a child starts
+            else:
+                getattr(self, kind.replace(" ", "_").replace("-", "_"))(seat)
             self.inflicted[kind] += 1
         finally:
             seat.busy.release()
@@ -336,7 +348,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--lease", type=float, default=3)
     parser.add_argument("--patience", type=float, default=120, help="seconds with no progress")
-    everything = CONDITIONS + faults_for("postgresql")
+    everything = CONDITIONS + faults_for("postgresql") + FAMILY_FAULTS
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--without", nargs="+", choices=everything, default=[])
     args = parser.parse_args()
@@ -345,7 +357,7 @@ def main():
     with databases() as new:
         for kind in args.databases:
             folder = Path(tempfile.mkdtemp(prefix=f"chaos-{kind}-"))
-            kinds = [each for each in CONDITIONS + faults_for(kind) if each in chosen]
+            kinds = [k for k in CONDITIONS + faults_for(kind) + FAMILY_FAULTS if k in chosen]
             with new(kind) as db:
                 chaos = Chaos(
                     db, folder, shape=args.shape, kinds=kinds, lease=args.lease, seed=args.seed
@@ -353,6 +365,8 @@ def main():
                 broken, repeats = chaos.run(args.rows, args.faults, patience=args.patience)
             print(f"{kind}: {len(chaos.bodies):,} rows, {dict(chaos.inflicted)}; logs in {folder}")
             print(f"  {chaos.most_tokens:6} tokens held at once, with long rows")
+            for what, count in chaos.family_events().most_common():
+                print(f"  {count:6} in the family: {what}")
             for reason, count in repeats.most_common():
                 print(f"  {count:6} repeated: {reason}")
             print(f"  {len(broken):6} broken promises", *broken[:20], sep="\n    ", flush=True)

@@ -1,14 +1,21 @@
 """A place where a worker runs, and is started again whenever it ends."""
 
+import json
 import signal
 import subprocess
 import sys
 import threading
 import time
+from datetime import datetime
 
 from tests.chaos.check import Fault
 from tests.relay import Relay
 from tests.support import ROOT
+
+
+def supervisors_events(log):
+    lines = log.read_text(errors="replace").splitlines()
+    return [json.loads(each) for each in lines if '"event": "process.' in each and each[0] == "{"]
 
 
 class Seat:
@@ -39,9 +46,18 @@ class Seat:
         while True:
             kind = "crash" if self.process.wait() == -signal.SIGKILL else "exit"
             self.chaos.faults.append(Fault(kind, self.number, time.time(), time.time()))
+            self.chaos.faults += self.deaths_of_children()
             if self.chaos.over:
                 return
             self.start()
+
+    def deaths_of_children(self):
+        for event in supervisors_events(self.log):
+            if event["event"] in ("process.killed", "process.died"):
+                # It is logged a moment later, and a crash only once the siblings have been told.
+                at = datetime.fromisoformat(event["timestamp"]).timestamp()
+                lag = 0.3 if event["event"] == "process.died" else 0
+                yield Fault("crash", self.number, at - lag, at, pid=event["pid"])
 
     def close(self):
         while self.thread.is_alive():

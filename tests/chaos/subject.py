@@ -1,24 +1,28 @@
 """A worker process under test. It records each handler's start and end in a file of its own."""
 
 import asyncio
+import ctypes
 import os
 import signal
+import socket
 import sys
 import time
+from pathlib import Path
 
 from sqlalchemy import create_engine
 from sqlalchemy.exc import DBAPIError
 
-from looper import AGAIN, Backoff, Looper, Worker, current_claim, next_for_delivery
+from looper import AGAIN, Backoff, Looper, Worker, current_claim, main, next_for_delivery
 from tests.chaos import sabotage
 from tests.chaos.shapes import SHAPES
 from tests.support import effects
 
 url, shape_name, style, record_path, provider_flag, lease, broken_part = sys.argv[1:]
-record = os.open(record_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+record = os.open(f"{record_path}-{os.getpid()}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 application = create_engine(url, isolation_level="AUTOCOMMIT", pool_size=8, max_overflow=-1)
 shape = SHAPES[shape_name](application.name)
 outbox = shape.outbox(lease=float(lease), max_attempts=4, backoff=Backoff(first=0.1, cap=0.5))
+leaked = []
 
 
 def number(row):
@@ -40,6 +44,23 @@ def begin(row):
         # In any other worker, a few of them would take every slot.
         return max(0, float(row.recipient) - time.time()) if style == "wide" else 0
     return float(row.recipient)
+
+
+def misbehave(row):
+    """Do what the run has asked of the next row that the family starts."""
+    for kind in ("hang", "hog", "leak", "segfault"):
+        try:
+            Path(provider_flag).with_name(kind).unlink()
+        except FileNotFoundError:
+            continue
+        while kind == "hang":
+            note("alive", row)
+            time.sleep(0.02)
+        if kind == "hog":
+            ctypes.PyDLL(None).sleep(1000)
+        if kind == "segfault":
+            ctypes.string_at(0)
+        leaked.append(b"x" * 200_000_000)
 
 
 def write(update):
@@ -75,6 +96,8 @@ def deliver(row):
     note("start", row)
     if shape.writes_running:
         write(shape.running(number(row)))
+    if style == "family":
+        misbehave(row)
     if seconds := begin(row):
         time.sleep(seconds)
     end(row)
@@ -100,7 +123,14 @@ def job():
 
 if broken_part != "none":
     getattr(sabotage, broken_part)()
-if style == "helper":
+if style in ("async", "wide"):  # no one can prove their deaths, so there the lease decides
+    socket.gethostname = lambda: f"host-{os.getpid()}"
+if style == "family":
+    worker = Worker(
+        url, outbox, deliver=deliver, concurrency=4, sleep=0.1, timeout=2 * float(lease)
+    )
+    main(worker, ["--processes", "2", "--max-memory", "200M", "--log-format", "json"])
+elif style == "helper":
     Looper().loopme(job, sleep=0.1, backoff=Backoff(first=0.1, cap=0.1))
 else:
     handler = deliver if style == "threads" else deliver_async

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.run import Chaos, faults_for
+from tests.chaos.run import FAMILY_FAULTS, Chaos, faults_for
 
 
 def survive(db, folder, shape, rows, stretch):
@@ -35,6 +35,23 @@ def test_no_promise_breaks_where_rows_are_deleted(empty, tmp_path):
 def test_no_promise_breaks_where_handlers_write_a_status(empty, tmp_path):
     chaos = survive(empty, tmp_path, "status", rows=1500, stretch=3)
     assert chaos.db.column("SELECT id FROM mailings WHERE status = 'failed'")
+
+
+def with_only_a_family(db, folder, monkeypatch, kinds, **options):
+    monkeypatch.setattr("tests.chaos.run.SEATS", [])
+    monkeypatch.setattr("tests.chaos.run.BODIES", {"plain": 9, "effect": 1})
+    monkeypatch.setattr(
+        Chaos, "victim", lambda chaos: chaos.seats[0].busy.acquire() and chaos.seats[0]
+    )
+    chaos = Chaos(db, folder, kinds=kinds, lease=3, **options)
+    return chaos, chaos.run(rows=400, faults=len(kinds), slow=0)[0]
+
+
+@pytest.mark.only("postgresql")
+def test_no_promise_breaks_when_a_supervisors_children_misbehave(empty, tmp_path, monkeypatch):
+    chaos, broken = with_only_a_family(empty, tmp_path, monkeypatch, FAMILY_FAULTS)
+    assert broken == [] and len(chaos.delivered()) == len(chaos.bodies)
+    assert any(each.startswith("process.killed") for each in chaos.family_events())
 
 
 @pytest.mark.only("postgresql")

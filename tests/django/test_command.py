@@ -131,6 +131,21 @@ def test_a_worker_command_from_migrate_to_stop(manage, settings, empty, tmp_path
     assert empty.column("SELECT id FROM shop_mailing WHERE delivered_at IS NULL") == []
 
 
+@pytest.mark.only("sqlite")
+def test_a_worker_command_runs_in_several_processes(manage, settings, empty, tmp_path):
+    settings(DATABASES={"default": django_database(empty)})
+    manage("migrate").ends()
+    called = "from django.core.management import call_command as c; c('mailer', 'restart')"
+    manage("mailer", "start", "--processes", 2).ends()
+    manage("shell", "-c", called).ends()  # whose daemon runs another program
+    status = json.loads(manage("mailer", "status", "--json").ends())
+    assert [each["state"] for each in status["processes"]] == ["running", "running"]
+    values = "'ann@example.com', 'Hello', '2020-01-01 00:00:00'"
+    empty.execute(f"INSERT INTO shop_mailing (recipient, subject, scheduled_at) VALUES ({values})")
+    eventually(lambda: empty.column("SELECT id FROM shop_mailing WHERE delivered_at IS NOT NULL"))
+    assert "stopped" in manage("mailer", "stop").ends()
+
+
 def test_the_examples_own_tests_pass(manage, settings, empty):
     settings(DATABASES={"default": django_database(empty)})
     assert "OK" in manage("test").ends()

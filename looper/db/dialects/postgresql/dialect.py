@@ -137,13 +137,7 @@ class PostgreSQL(Dialect):
         return f"coalesce(hashtext(nullif(CAST({sql} AS text) COLLATE \"C\", '')), 0)"
 
     def group_id(self, names: Sequence[str], columns: Sequence[UserColumn]) -> str:
-        # An array is hashed by its elements' own equality, which may ignore case, as in citext.
-        parts = [
-            name
-            if isinstance(column.type, Integer | Enum)  # an enum's hash changes with a restore
-            else f"hash_array_extended(ARRAY[{name}], 0)"
-            for name, column in zip(names, columns, strict=True)
-        ]
+        parts = [_hash(name, column) for name, column in zip(names, columns, strict=True)]
         texts = [f"coalesce(CAST({part} AS text), 'null')" for part in parts]
         if any(isinstance(column.type, Enum) for column in columns):
             return f"left(encode(sha256(convert_to({self.join(texts)}, 'UTF8')), 'hex'), 32)"
@@ -154,6 +148,16 @@ class PostgreSQL(Dialect):
             return f"octet_length({sql})"
         # pg_column_size would give the compressed size, which can be a hundredth of it.
         return f"octet_length(CAST({sql} AS text))"
+
+
+def _hash(name: str, column: UserColumn) -> str:
+    """A value that is equal wherever the column's own `=` says so."""
+    if isinstance(column.type, Integer | Enum):
+        return name  # an enum's hash changes with a restore
+    if type(column.type).__name__ in ("TEXT", "VARCHAR", "CHAR"):
+        return f"hashtextextended({name}, 0)"  # 12.3 can't hash an array of these
+    # An array is hashed by its elements' own equality, which may ignore case, as in citext.
+    return f"hash_array_extended(ARRAY[{name}], 0)"
 
 
 def _is_behind_pooler(connection: Connection) -> bool:
