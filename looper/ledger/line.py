@@ -38,8 +38,8 @@ class LineSearch(Search):
         floor, now = self._streak.floor, math.inf if exact else time.monotonic()
         # Later, if that would throw away what was read ahead.
         from_top = self.top.next_run(2 * floor if scanner.has_read_ahead else floor) <= now
-        # Half the floor, so that a row of a higher level starts within all of it.
-        restart = scanner.has_lanes and scanner.returns.first_lane.next_run(floor / 2) <= now
+        # A part of the floor, so that a row of a higher level starts within all of it.
+        restart = scanner.has_lanes and scanner.returns.first_lane.next_run(floor / 5) <= now
         with_retries = self.retries.throttle.next_run(floor) <= now
         with_spelling = self.spelling.check(tx, now, floor)
         with_clock = exact or not self._streak.begun
