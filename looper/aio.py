@@ -6,12 +6,17 @@ import functools
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Executor, Future
-from typing import TypeVar
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from looper.forks import in_each_child
 
 T = TypeVar("T")
+
+# Wraps each function that this context gives to an executor, on a loop of Looper's.
+around_thread_calls: contextvars.ContextVar[
+    Callable[[Callable[[], Any]], Callable[[], Any]] | None
+] = contextvars.ContextVar("looper_around_thread_calls", default=None)
 
 
 class EventLoop:
@@ -142,6 +147,9 @@ def _outlive_main_thread(loop: asyncio.AbstractEventLoop) -> None:
     def run_in_executor(
         executor: Executor | None, func: Callable[..., T], *args: object
     ) -> "asyncio.Future[T]":
+        wrap = around_thread_calls.get()
+        if wrap and isinstance(executor, ThreadPoolExecutor | None):
+            func, args = wrap(functools.partial(func, *args)), ()
         try:
             return in_pool(executor, func, *args)
         except RuntimeError as error:

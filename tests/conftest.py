@@ -1,4 +1,5 @@
 import asyncio
+import compileall
 import contextlib
 import gc
 import logging
@@ -18,6 +19,9 @@ OTHER_DATABASES = set(ALL_DATABASES) - set(servers.chosen_databases())
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, each of the tests' processes would compile it again.
+        compileall.compile_dir(ROOT / "looper", quiet=1)
     config.addinivalue_line("markers", "only(*kinds): run on these; mariadb includes mysql")
     config.addinivalue_line("markers", "alone: needs an idle machine, so runs only with -m alone")
 

@@ -53,6 +53,10 @@ class Backlog:
         """How long the next pass can wait."""
         return self._pause if self else math.inf
 
+    def outcomes(self) -> Work:
+        """A copy of those that have no writes of a handler's with them. Safe from any thread."""
+        return {lease: own.copy() for lease, own in self._waiting.work.copy().items()}
+
     def add(self, finished: Finished) -> None:
         self._added.with_writes.append(finished)
 

@@ -59,6 +59,15 @@ class Recorder:
     def put_off(self) -> int:
         return len(self._backlog)
 
+    def put_off_outcomes(self) -> dict[tuple[int, Key], Outcome]:
+        """Those that another process could write in this one's place, by token and key."""
+        return {
+            (lease.token, key): outcome
+            for lease, own in self._backlog.outcomes().items()
+            for key, outcome in own.items()
+            if key in lease.keys
+        }
+
     @property
     def set_size(self) -> int:
         """How many rows to write at once. It grows back, as what slowed the marks may pass."""

@@ -1,6 +1,7 @@
 """Take rows at once from a holder whose death is proved, with no wait for their lease."""
 
 import math
+import pickle
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from looper.db.types import Key
 from looper.ledger.draft import Draft
 from looper.ledger.entries import Entry, update_entries
 from looper.ledger.ledger import Ledger
-from looper.ledger.outcome import RELEASED
+from looper.ledger.outcome import RELEASED, Outcome
 from looper.ledger.recover import evict, is_ours
 from looper.ledger.sql import STOPPED
 from looper.ledger.throttle import Throttle
@@ -25,9 +26,11 @@ _AT_ONCE = 10_000
 
 
 class _Orphan(NamedTuple):
+    """`fate` is how its attempt ended, if the supervisor knows."""
+
     token: int
     death: Death
-    overrun: Overrun | None
+    fate: Overrun | Outcome | None
 
 
 class DeathWatch:
@@ -49,7 +52,7 @@ class DeathWatch:
             self._last_death = last_death
 
     def look(self, deadline: Deadline) -> bool:
-        """Free their rows, but for those that overran. Returns whether it found any."""
+        """Free their rows, but for those whose fate is known. Returns whether it found any."""
         began, ledger = time.monotonic(), self._ledger
         found = ledger.run(lambda tx: _free(ledger, tx), deadline)
         self._throttle.ran(began, time.monotonic(), ledger.clock.round_trip)
@@ -60,20 +63,26 @@ class DeathWatch:
         return found
 
 
-def take_overruns(ledger: Ledger, tx: Transaction) -> Draft:
-    """Claim the rows for which a process was killed, each doomed to fail in the same attempt."""
-    sql, draft = ledger.sql, Draft(ledger.sql, Room(_AT_ONCE, math.inf))
-    orphans = {key: each for key, each in _orphans(ledger, tx).items() if each.overrun}
+def take_ended(ledger: Ledger, tx: Transaction) -> tuple[Draft, dict[Key, Outcome]]:
+    """Claim the dead's rows whose attempts have ended, so as to record them.
+
+    Those that had finished come with their outcomes. Those for which the process was killed are
+    doomed to fail, in the same attempt.
+    """
+    sql, draft, outcomes = ledger.sql, Draft(ledger.sql, Room(_AT_ONCE, math.inf)), {}
+    orphans = {key: each for key, each in _orphans(ledger, tx).items() if each.fate}
     draft.more = bool(orphans)
     for entry in _lock(ledger, tx, orphans):
-        overrun = orphans[entry.key].overrun
-        assert overrun
         draft.keys.append(entry.key)
-        draft.attempts[entry.key], draft.doomed[entry.key] = entry.attempts, _error_of(overrun)
+        draft.attempts[entry.key] = entry.attempts
+        if isinstance(fate := orphans[entry.key].fate, Overrun):
+            draft.doomed[entry.key] = _error_of(fate)
+        elif fate:
+            outcomes[entry.key] = fate
     take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
     update_entries(sql, tx, draft.keys, take, "1 = 1", draft.lease(ledger))
     draft.load(tx)
-    return draft
+    return draft, outcomes
 
 
 def _error_of(overrun: Overrun) -> TimeoutError:
@@ -84,7 +93,7 @@ def _error_of(overrun: Overrun) -> TimeoutError:
 
 
 def _free(ledger: Ledger, tx: Transaction) -> bool:
-    orphans = {key: each for key, each in _orphans(ledger, tx).items() if not each.overrun}
+    orphans = {key: each for key, each in _orphans(ledger, tx).items() if not each.fate}
     charged, spared = [], {}
     for entry in _lock(ledger, tx, orphans):
         token, death, _ = orphans[entry.key]
@@ -103,9 +112,11 @@ def _orphans(ledger: Ledger, tx: Transaction) -> dict[Key, _Orphan]:
     held = f"FROM {sql.ledger} _entry WHERE token IS NOT NULL"
     for (holder,) in tx.rows(f"SELECT DISTINCT holder {held} AND holder IS NOT NULL"):
         if death := supervision.death_of(holder):
+            finished = {at: o for part in death.unwritten for at, o in pickle.loads(part).items()}
             query = f"SELECT {sql.entry_keys}, token {held} AND holder = :holder AND {is_ours(sql)}"
             for key, token in sql.keys.fold(tx.rows(query, ledger.window(tx) | {"holder": holder})):
-                orphans[key] = _Orphan(token, death, death.overrun_of(token, key))
+                fate = finished.get((token, key)) or death.overrun_of(token, key)
+                orphans[key] = _Orphan(token, death, fate)
     return orphans
 
 

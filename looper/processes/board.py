@@ -20,6 +20,7 @@ from typing import NamedTuple
 _HEADER = struct.Struct("qqqd")  # the region's size, its slots, the most rows in a call, the lease
 _CARD = struct.Struct("qddqqQq")  # the fields of a `Call`, from `place` on
 _PLACE = struct.Struct("q")
+_THREADS, _THREADS_AT = struct.Struct("qQ"), struct.calcsize("qddq")
 _KEY = struct.Struct("I")
 
 
@@ -50,7 +51,7 @@ def checksum(key: object) -> int:
 
 
 class Card:
-    """Written only by its slot."""
+    """Written only by its slot, and by the threads that the slot's call starts."""
 
     def __init__(self, memory: mmap.mmap, start: int, at: int, keys_at: int) -> None:
         self.id = start + at
@@ -65,6 +66,9 @@ class Card:
         _CARD.pack_into(
             self._memory, self._at, place, deadline, timeout, token, *threads, len(keys)
         )
+
+    def run_on(self, native_thread: int, thread: int) -> None:
+        _THREADS.pack_into(self._memory, self._at + _THREADS_AT, native_thread, thread)
 
     def move(self, place: Place) -> None:
         _PLACE.pack_into(self._memory, self._at, place)

@@ -25,11 +25,16 @@ class Overrun:
 
 @dataclass(frozen=True)
 class Death:
-    """A holder that is known to be dead. If it has `overruns`, no other row is to blame."""
+    """A holder that is known to be dead. If it has `overruns`, no other row is to blame.
+
+    Attributes:
+        unwritten: Pickles of the outcomes that it had yet to write, by token and key.
+    """
 
     holder: str
     number: int = 0  # a supervisor counts them from 1
     overruns: Sequence[Overrun] = ()
+    unwritten: Sequence[bytes] = ()
 
     def overrun_of(self, token: int, key: object) -> Overrun | None:
         own = checksum(key)
@@ -41,13 +46,15 @@ class Standing(NamedTuple):
 
     Attributes:
         running: How many rows its slots have.
-        unrecorded: Some have finished, and their outcomes are not written yet.
+        unrecorded: Some have finished, and their outcomes are neither written nor in `unwritten`.
+        unwritten: Once it is stopping, a pickle of the outcomes that have met a lock or an outage.
         inherited: It has dealt with the rows of the deaths up to this number.
         stacks: Of the calls that are past their deadline, by card.
     """
 
     running: int
     unrecorded: bool
+    unwritten: bytes | None
     inherited: int
     stacks: Mapping[int, Stack]
 

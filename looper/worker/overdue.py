@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from looper import log
 from looper.delivery.attempt import Attempt
 from looper.worker.runners.base import Runner, Slot
+from looper.worker.settings import is_async
 
 _LOOK_SECONDS = 0.1
 
@@ -29,7 +30,7 @@ def overdue(runner: Runner) -> list[tuple[Slot, Attempt]]:
 
 @contextlib.contextmanager
 def logging_overdue(runner: Runner) -> Iterator[None]:
-    """During the block, log each of a runner's threads that is overdue, once."""
+    """During the block, log each of a runner's handlers that is overdue, once."""
     over = threading.Event()
     threading.Thread(target=_watch, args=(runner, over), name="looper-timeout", daemon=True).start()
     try:
@@ -42,10 +43,13 @@ def _watch(runner: Runner, over: threading.Event) -> None:
     assert runner.handler.timeout
     ledger = runner.holder.ledger
     reported: dict[Slot, float] = {}
+    suspected: dict[Slot, float] = {}
     while not over.wait(_LOOK_SECONDS):
         for slot, attempt in overdue(runner):
             frame = sys._current_frames().get(slot.thread or 0)
-            if frame is not None and reported.get(slot) != slot.started:
+            is_certain = slot.started == suspected.get(slot) or not is_async(runner.handler.deliver)
+            suspected[slot] = slot.started  # a coroutine gets until the next look to be cancelled
+            if frame is not None and is_certain and reported.get(slot) != slot.started:
                 reported[slot] = slot.started
                 log.error(
                     "handler.overdue",

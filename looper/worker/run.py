@@ -109,7 +109,7 @@ class Run:
     def _watch_timeouts(self, runner: Runner) -> None:
         if supervision.current:
             self._parts.enter_context(Ward(supervision.current, runner, self._scope).attached())
-        if self._handler.timeout and isinstance(runner, ThreadRunner):
+        if self._handler.timeout:
             self._parts.enter_context(logging_overdue(runner))
 
     def _say_if_timeout_is_soft(self) -> None:

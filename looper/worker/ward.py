@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import queue
 import threading
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from collections.abc import Iterator
 from looper.db.scope import Scope
 from looper.db.transaction import Deadline
 from looper.delivery.attempt import Attempt
-from looper.ledger.dead import take_overruns
+from looper.ledger.dead import take_ended
 from looper.processes.supervision import Standing, Supervision
+from looper.threads import ThreadPool
 from looper.worker.runners.base import Runner
 from looper.worker.timed import TimedCaller
 
@@ -25,6 +27,7 @@ class Ward:
         self._holder = runner.holder
         self._callers: list[TimedCaller] = []
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._failing = ThreadPool("looper-overrun", len(runner.slots))  # `on_failure` may hang
         self._inherited, self._over = 0, False
         self._deadline = Deadline(lock_wait=0.05, cancelled=lambda: self._over)
 
@@ -48,6 +51,7 @@ class Ward:
                 self._over = True
                 self.notify()
                 thread.join()
+                self._failing.close()
                 self._supervision.wards.discard(self)
 
     def notify(self) -> None:
@@ -57,7 +61,11 @@ class Ward:
         started = sum(len(each.keys) - len(each.waiting) for each in self._holder.leases.all())
         running = sum(len(each.members) for slot in self._runner.slots if (each := slot.attempt))
         stacks = {c.card.id: stack for c in self._callers if (stack := c.stack_if_late())}
-        return Standing(running, started > running, self._inherited, stacks)
+        # A late handler may have the very lock that these wait for.
+        put_off = self._holder.recorder.put_off_outcomes() if self._runner.control.stopping else {}
+        unwritten = pickle.dumps(put_off) if put_off else None
+        unrecorded = started > running + len(put_off)
+        return Standing(running, unrecorded, unwritten, self._inherited, stacks)
 
     def _serve(self) -> None:
         pause = _SHORTEST_PAUSE
@@ -78,7 +86,7 @@ class Ward:
         holder = self._holder
         try:
             # These first, so that in a group that is in order, nothing can start ahead of them.
-            found = self._scope.run(self._fail_overruns)
+            found = self._scope.run(self._record_ended)
             found |= self._scope.run(holder.search.deaths.look, self._deadline)
         except Exception as error:
             holder.outage.failed("inherit", error)
@@ -88,12 +96,15 @@ class Ward:
             self._runner.control.wake()
         return not found
 
-    def _fail_overruns(self) -> bool:
+    def _record_ended(self) -> bool:
         holder = self._holder
-        draft = holder.ledger.run(functools.partial(take_overruns, holder.ledger), self._deadline)
+        take = functools.partial(take_ended, holder.ledger)
+        draft, outcomes = holder.ledger.run(take, self._deadline)
         lease = holder.hold(draft.freeze())
+        lease.has_holds = any(each.hold for each in outcomes.values())
         for key, row in zip(draft.keys, draft.rows, strict=True):
             attempt = Attempt(holder, lease, key, row)
-            if attempt.start():
-                attempt.finish(None)
+            if attempt.start() and key not in outcomes:
+                self._failing.submit(attempt.finish, None)
+        holder.recorder.submit(lease, outcomes)
         return draft.more

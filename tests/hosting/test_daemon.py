@@ -344,4 +344,6 @@ def test_a_failed_restart_shows_the_error_plainly_and_the_options_to_give_again(
     project.write("app.py", "import missing_library")
     output = project("restart", "app:Ticker", status=1)
     assert "import missing_library" in output and "importlib" not in output
+    project.write("app.py", "import looper", "class Ticker(looper.Looper): ...")  # it has no run()
+    output = project("restart", "app:Ticker", status=1)
     assert output.endswith(f"add: --log-file '{project.path}/my log' --umask 027\n")

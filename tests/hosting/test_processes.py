@@ -232,3 +232,25 @@ def test_the_options_can_be_in_pyproject(project):
 def test_a_value_that_could_be_misread_is_refused(name, value):
     with pytest.raises(ConfigError, match=name):
         checked({name: value})
+
+
+@pytest.mark.only("sqlite")
+def test_a_child_that_exits_with_0_in_a_row_or_lingers_is_replaced(family, db):
+    unruly = """
+        import threading
+
+        def act(row, act=act):
+            if row.body == "exits" and looper.current_claim().attempt == 1:
+                ctypes.CDLL(None).exit(0)
+            if row.body == "lingers":
+                threading.Thread(target=stuck_asleep, daemon=False).start()
+                os.kill(os.getpid(), 15)
+    """
+    family.write(unruly).start(processes=1)
+    family.add("exits")
+    assert family.wait_for("end", key=1)[0].detail == "2"
+    family.add("lingers")
+    (lingering,) = family.wait_for("end", key=2)
+    eventually(lambda: not is_alive(lingering.pid))
+    family.add("plain")
+    family.wait_for("end", key=3)

@@ -200,3 +200,65 @@ def test_a_timeout_that_cannot_be_enforced_is_said_once(db, logs):
     Worker(db.engine, "mailings", deliver=print, timeout=5).drain()
     (said,) = logs("timeout.unenforced")
     assert "--processes" in said
+
+
+@pytest.mark.only("sqlite")
+def test_a_late_handlers_lock_neither_delays_the_kill_nor_repeats_other_rows(family, project, db):
+    locks = """
+        def stuck_with_lock():
+            from sqlalchemy import text
+            looper.current_claim().session.execute(text("INSERT INTO effects VALUES (1)"))
+            note("locked", 0, 0, 0)
+            stuck_asleep()
+    """
+    project.hold()
+    family.add("slow", "stuck_with_lock")
+    family.write(TIMEOUT, locks, outbox=ONCE).start(processes=1)
+    family.wait_for("locked")
+    project.release()
+    family.wait_for("parked", key=2)  # the lease is ten minutes
+    eventually(lambda: db.delivered() == [1])
+    assert len(family.events("start")) == 2 and db.effects() == []
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("how", ["stuck_asleep", "stuck_with_gil"])
+def test_a_coroutines_thread_dies_before_its_row_fails(family, project, db, how):
+    threads = """
+        async def deliver(self, row):
+            begin(row)
+            await asyncio.to_thread(act, row)
+
+        Jobs.deliver = deliver
+    """
+    family.write(threads, TIMEOUT, outbox=ONCE).start(processes=1)
+    family.add(how)
+    (spawned,) = family.wait_for("spawned")
+    family.wait_for("parked")
+    assert not is_alive(spawned.pid) and not is_alive(family.events("start")[0].pid)
+    assert f"in {how}" in eventually(lambda: failures(db))[1].error
+
+
+@pytest.mark.only("sqlite")
+def test_a_timeout_is_one_still_if_the_application_has_term_and_stop_timeout(family, project, db):
+    own = """
+        import signal
+        Jobs.on_start = lambda self: signal.signal(signal.SIGTERM, lambda *_: None)
+        Jobs.stop_timeout = 0.5
+    """
+    project.hold()
+    family.add("slow", "stuck_asleep")
+    family.write(TIMEOUT, own, outbox=ONCE).start(processes=1)
+    assert family.wait_for("parked", key=2)[0].detail == "TimeoutError"
+    project.release()
+    assert family.wait_for("end", key=1)[0].detail == "1"
+
+
+@pytest.mark.only("sqlite")
+def test_a_coroutine_that_blocks_past_its_timeout_is_logged(db, logs):
+    async def blocks(row):
+        eventually(lambda: logs("handler.overdue"))
+
+    db.add()
+    Worker(db.engine, "mailings", deliver=blocks, timeout=0.05).drain()
+    assert "in blocks" in logs("handler.overdue")[0]

@@ -87,7 +87,10 @@ class Machine:
 
     def queue(self):
         """Each job's number and time. The time is None while it runs."""
-        lines = self.run("atq", "-o", "%s", env={"TZ": "UTC"}).ends().splitlines()
+        # atq fails if atd renames a job's file under it.
+        while (atq := self.run("atq", "-o", "%s", env={"TZ": "UTC"})).wait(60):
+            assert "Cannot stat" in atq.output, atq.output
+        lines = atq.output.splitlines()
         return {n: None if q == "=" else int(at) for n, at, q, _ in map(str.split, lines)}
 
     def only_waiting_job(self):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import functools
+import math
 import os
 import queue
 import signal
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Literal
 
 assert sys.platform != "win32"
@@ -23,7 +24,7 @@ from looper.hosting.config.options import bytes_in
 from looper.hosting.config.program import Program
 from looper.hosting.config.settings import Settings
 from looper.hosting.family import threads
-from looper.hosting.family.link import Answer, Link, Order
+from looper.hosting.family.link import Answer, Link, Order, Stop
 from looper.hosting.family.member import Membership
 from looper.hosting.family.timekeeper import Sight, Timekeeper, Verdict
 from looper.hosting.health.scrapes import Scrape
@@ -32,6 +33,7 @@ from looper.processes import board
 from looper.processes.supervision import Overrun, Stack
 
 _LOOK_SECONDS, _ASK_SECONDS, _DUMP_SECONDS = 0.05, 0.25, 0.3
+_EXIT_SECONDS = 5  # for `atexit` and the application's threads, once a run has ended
 
 Retirement = Literal["stop", "timeout", "memory"]
 
@@ -61,6 +63,7 @@ class Child:
         self.retiring: Retirement | None = None
         self.overruns: list[Overrun] = []
         self.status: int | None = None
+        self._verdict, self._dumped, self._ended_at = Verdict(), dict[int, Stack](), math.inf
         self._lock = threading.Lock()
         self._orders: queue.SimpleQueue[Order | threading.Event] = queue.SimpleQueue()
         for order in orders:
@@ -90,6 +93,7 @@ class Child:
         if not self.answer.signalled:
             self._process.send_signal(signal.SIGTERM)
         self._process.send_signal(signal.SIGCONT)
+        self.tell(Stop())
         self._on_change()
 
     def _start(
@@ -144,33 +148,48 @@ class Child:
         calls, lease = board.read(self._board.fileno())
         if any(call.deadline < now for call in calls) and not self._orders.qsize():
             self.tell()  # for an answer at once
-        verdict = timekeeper.judge(Sight(now, calls, lease, self.silence, answer))
+        self._verdict = verdict = timekeeper.judge(Sight(now, calls, lease, self.silence, answer))
         if verdict.kill:
-            self._kill(verdict, answer.stacks)
+            self._dumped = self._last_stacks() if verdict.frozen else {}
+            self._kill()
         elif verdict.culprits:
             self.retire("timeout")
+        elif answer.status is not None:
+            self._see_off(now)
         elif self._max_memory and answer.ready and answer.memory > bytes_in(self._max_memory):
             self.retire("memory")
 
-    def _kill(self, verdict: Verdict, stacks: Mapping[int, Stack]) -> None:
-        dumped = self._last_stacks() if verdict.frozen else {}
+    def _see_off(self, now: float) -> None:
+        """A thread of the application's can keep it from exiting, and so from being replaced."""
+        self._ended_at = min(self._ended_at, now)
+        is_wanted_back = self.retiring or self.answer.signalled or self.answer.status
+        if is_wanted_back and self.retiring != "stop" and now - self._ended_at > _EXIT_SECONDS:
+            log.warning("process.killed", process=self.number, pid=self.pid, cause="lingering")
+            self._kill()
+
+    def _kill(self) -> None:
         self._kill_group()
         self._process.wait()
+
+    def _note_overruns(self) -> None:
+        """However it died. Its own `stop_timeout` may have come first."""
+        verdict, file = self._verdict, self._board.fileno()
         # A call may have ended at the last moment.
-        left = {(call.card, call.deadline) for call in board.read(self._board.fileno())[0]}
+        left = {(call.card, call.deadline) for call in board.read(file)[0]}
         for call in verdict.culprits:
             if (call.card, call.deadline) in left:
-                on_thread = call.place != board.Place.AWAITING and dumped.get(call.thread)
-                stack = on_thread or stacks.get(call.card, ())
-                keys = board.read_keys(self._board.fileno(), call)
-                self.overruns.append(Overrun(call.token, keys, _reason(call, verdict), stack))
-        log.error(
-            "process.killed",
-            process=self.number,
-            pid=self.pid,
-            cause="frozen" if verdict.lapsing else "timeout",
-            exception=_listed([each.stack for each in self.overruns] or dumped.values()),
-        )
+                said, dumped = self.answer.stacks.get(call.card), self._dumped.get(call.thread)
+                stack = said or dumped if call.place == board.Place.AWAITING else dumped or said
+                keys = board.read_keys(file, call)
+                self.overruns.append(Overrun(call.token, keys, _reason(call, verdict), stack or ()))
+        if verdict.kill or self.overruns:
+            log.error(
+                "process.killed",
+                process=self.number,
+                pid=self.pid,
+                cause="frozen" if verdict.lapsing else "timeout",
+                exception=_listed([each.stack for each in self.overruns] or self._dumped.values()),
+            )
 
     def _last_stacks(self) -> dict[int, Stack]:
         self._process.send_signal(threads.LAST_WORDS)
@@ -189,8 +208,11 @@ class Child:
         status = self._process.wait()
         self.tell()
         self._talker.join(1)
+        if status == 0 and self.answer.status is None:
+            self._kill_group()  # a library called exit(0), in the middle of the run
+        self._note_overruns()
         self._files.close()
-        self.status = status
+        self.status = status if self.answer.status is None else self.answer.status
         self._on_change()
 
 

@@ -117,12 +117,12 @@ class Family:
         cause = (answer.failure or describe_exit(status)).splitlines()[-1]
         if child.overruns or child.retiring in ("stop", "timeout"):
             return
-        if status == 0 and has_run and not (child.retiring or answer.signalled):
+        if answer.status == 0 and has_run and not (child.retiring or answer.signalled):
             seat.finished = True
             log.info("process.finished", process=seat.number, pid=child.pid)
         elif not (self.ready or (has_run and answer.failure is None)):
             self.failed, self.stopping = self.failed or child, True
-        elif child.retiring != "memory" or status:
+        elif child.retiring != "memory" or answer.status != 0:
             self._note_death(seat, child.pid, cause, now)
         elif not any(report.details.get("handled") for report in answer.reports):
             self._note_death(seat, child.pid, "past max_memory, with no row done", now)
@@ -135,7 +135,8 @@ class Family:
     def _report_death(self, child: Child) -> None:
         if child.answer.holder:
             number = self._deaths[-1].number + 1 if self._deaths else 1
-            self._deaths.append(Death(child.answer.holder, number, child.overruns))
+            unwritten = child.answer.unwritten
+            self._deaths.append(Death(child.answer.holder, number, child.overruns, unwritten))
             self._last_overrun = number if child.overruns else self._last_overrun
             for sibling in self.children:
                 sibling.tell(self._deaths[-1])

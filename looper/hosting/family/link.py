@@ -25,7 +25,11 @@ class StartScrape(NamedTuple):
     with_tables: bool
 
 
-Order: TypeAlias = Pause | StartScrape | Death
+class Stop(NamedTuple):
+    """Goes with a TERM, which the application may have taken for itself."""
+
+
+Order: TypeAlias = Pause | Stop | StartScrape | Death
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,13 @@ class Answer:
         ready: Every loop has run.
         stalled: A new process would do better.
         running: The rows, and the calls of plain loops, that it has in hand.
-        unrecorded: Some rows have finished, and their outcomes are not written yet.
+        unrecorded: Some rows have finished, with outcomes neither written nor in `unwritten`.
+        unwritten: The outcomes that another process can write, if this one is killed.
         inherited: It has dealt with the rows of the deaths up to this number.
         stacks: Of the calls that are past their deadline, by card.
         signalled: A signal has told it to stop.
         failure: What ended its run.
+        status: What it is about to exit with, once its run has ended.
     """
 
     holder: str | None = None
@@ -51,10 +57,12 @@ class Answer:
     stalled: bool = False
     running: int = 0
     unrecorded: bool = False
+    unwritten: Sequence[bytes] = ()
     inherited: int = 0
     stacks: Mapping[int, Stack] = field(default_factory=dict)
     signalled: bool = False
     failure: str | None = None
+    status: int | None = None
     scrape: Scrape | None = None
 
     @property

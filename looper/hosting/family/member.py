@@ -19,7 +19,7 @@ from looper.hosting.config.options import bytes_in
 from looper.hosting.config.program import Program
 from looper.hosting.config.settings import Settings
 from looper.hosting.family import threads
-from looper.hosting.family.link import Answer, Link, Order, Pause, StartScrape
+from looper.hosting.family.link import Answer, Link, Order, Pause, StartScrape, Stop
 from looper.hosting.health.hosted import Hosted, resident_memory
 from looper.hosting.health.report import Report
 from looper.hosting.health.scrapes import Scrape, Scraper
@@ -56,12 +56,13 @@ class _Member:
         self._hosted, self._shared, self._descriptor = hosted, shared, link
         self._link: Link | None = None
         self._failure: str | None = None
+        self._status: int | None = None
         self._scraper: Scraper | None = None
         self._scrapes: list[Scrape] = []
 
     def serve(self) -> int:
         self._hosted[-1].listeners.append(lambda _: self._begin())
-        status = serve(self._hosted, on_failure=self._note_failure)
+        status = self._status = serve(self._hosted, on_failure=self._note_failure)
         with contextlib.suppress(OSError):
             self._connect().send(self._answer())
         return status
@@ -101,6 +102,9 @@ class _Member:
     def _obey(self, order: Order) -> None:
         if isinstance(order, Pause):
             self._hosted[order.target].pause(order.paused)
+        elif isinstance(order, Stop):
+            for each in self._hosted:
+                each.control.stop()
         elif isinstance(order, StartScrape):
             # It waits for the database, and a child that does not answer is taken to be frozen.
             threading.Thread(target=self._scrape, args=[order.with_tables], daemon=True).start()
@@ -113,7 +117,7 @@ class _Member:
 
     def _answer(self) -> Answer:
         holder, signalled = supervision.own_name(), bool(signals.received)
-        answer = Answer(holder, signalled=signalled, failure=self._failure)
+        answer = Answer(holder, signalled=signalled, failure=self._failure, status=self._status)
         try:
             return self._with_standing(answer)
         except Exception as error:  # as from a function that gives a row's timeout
@@ -134,6 +138,7 @@ class _Member:
             # A plain loop that runs a worker has nothing in hand but that worker's rows.
             running=sum(each.running for each in wards) + (plain if len(pairs) > 1 else 0),
             unrecorded=any(each.unrecorded for each in wards),
+            unwritten=[each.unwritten for each in wards if each.unwritten],
             inherited=min((each.inherited for each in wards), default=0),
             stacks={card: stack for each in wards for card, stack in each.stacks.items()},
             scrape=self._scrapes.pop() if self._scrapes else None,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -53,7 +54,7 @@ class TaskRunner(Runner):
         self._threads.close()
 
     async def _serve(self, slot: Slot) -> None:
-        outer = _this_task()
+        outer, slot.thread = _this_task(), threading.get_ident()
         # A task for each row would cost more than the rest of its delivery, so there is a new
         # one only when a handler has cancelled it, or has left context variables set.
         while not self.closing:
