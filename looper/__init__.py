@@ -30,9 +30,11 @@ if TYPE_CHECKING:
     from looper.table.limit import Limit as Limit
     from looper.tasks.at import AtError as AtError
     from looper.tasks.offloading import offload as offload
+    from looper.tasks.offloading import offload_many as offload_many
     from looper.tasks.registry import task as task
     from looper.tasks.schema import declare_tasks as declare_tasks
     from looper.tasks.status import TaskStatus as TaskStatus
+    from looper.tasks.status import cancel as cancel
     from looper.tasks.status import task_status as task_status
     from looper.tasks.worker import TaskWorker as TaskWorker
     from looper.worker.worker import Worker as Worker
@@ -61,6 +63,7 @@ _HOMES = {
     "TaskStatus": "tasks.status",
     "TaskWorker": "tasks.worker",
     "Worker": "worker.worker",
+    "cancel": "tasks.status",
     "cron": "schedule.timing",
     "current_claim": "delivery.claim",
     "declare_tasks": "tasks.schema",
@@ -68,6 +71,7 @@ _HOMES = {
     "main": "cli.script",
     "next_for_delivery": "delivery.helper",
     "offload": "tasks.offloading",
+    "offload_many": "tasks.offloading",
     "run_all": "loop",
     "task": "tasks.registry",
     "task_status": "tasks.status",

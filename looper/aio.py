@@ -6,7 +6,8 @@ import functools
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 from looper.forks import in_each_child
@@ -64,7 +65,7 @@ class _LoopThread:
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        _outlive_main_thread(self.loop)
+        outlive_main_thread(self.loop)
         self.thread = threading.Thread(target=self._serve, name="looper-async", daemon=True)
         self.nested = _Shared()
         self._users = 0
@@ -140,7 +141,22 @@ def on_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
     return asyncio.wrap_future(future)
 
 
-def _outlive_main_thread(loop: asyncio.AbstractEventLoop) -> None:
+async def to_the_end(call: "asyncio.Future[T]") -> T:
+    """Await what can't be cancelled. A cancellation that came meanwhile is raised after it."""
+    cancellation = None
+    while not call.done():
+        try:
+            await asyncio.wait([call])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    try:
+        return call.result()
+    finally:
+        if cancellation:
+            raise cancellation
+
+
+def outlive_main_thread(loop: asyncio.AbstractEventLoop) -> None:
     """Keep `asyncio.to_thread` and name look-ups working once the main thread has returned."""
     in_pool = loop.run_in_executor
 
@@ -148,7 +164,8 @@ def _outlive_main_thread(loop: asyncio.AbstractEventLoop) -> None:
         executor: Executor | None, func: Callable[..., T], *args: object
     ) -> "asyncio.Future[T]":
         wrap = around_thread_calls.get()
-        if wrap and isinstance(executor, ThreadPoolExecutor | None):
+        # The class can't be imported once the main thread has returned.
+        if wrap and (executor is None or isinstance(executor, futures.ThreadPoolExecutor)):
             func, args = wrap(functools.partial(func, *args)), ()
         try:
             return in_pool(executor, func, *args)

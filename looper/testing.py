@@ -6,26 +6,26 @@ import contextvars
 import os
 import time
 from collections.abc import Coroutine
-from dataclasses import replace
 from datetime import datetime
 
 from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import InvalidRequestError
 from sqlalchemy.orm import Session, scoped_session
 
 from looper.aio import EventLoop
 from looper.control import Control, control_of
+from looper.db import bridge
 from looper.db.borrowed import BorrowedConnection
-from looper.db.resolve import source_of
 from looper.db.transaction import ORDINARY
 from looper.db.types import UserRow
 from looper.delivery.claim import Claim, Claims
 from looper.delivery.helper import take
 from looper.delivery.holder import Counts, Holder
 from looper.delivery.outcome import instant_of
-from looper.errors import GiveUp, Postpone
+from looper.errors import ConfigError, GiveUp, Postpone
 from looper.loop import lifecycle
 from looper.worker.handler import Handler
-from looper.worker.settings import database_of, handler_of, is_async, outbox_of
+from looper.worker.settings import database_of, handler_of, is_async, on_database, outbox_of
 from looper.worker.worker import Worker
 
 
@@ -43,15 +43,17 @@ def drain(
     """
     with contextlib.ExitStack() as stack:
         bind, scope = database_of(worker, db)
+        if bind.dialect.is_async and not bridge.can_await():
+            raise ConfigError("on an async engine, write: await looper.asyncio.drain(worker)")
         if isinstance(db, Session | scoped_session):
             db.flush()
-            stack.callback(db.expire_all)  # or its objects would still look undelivered
+            stack.callback(_reload, db, now=bind.dialect.is_async)
             bind = db.connection(bind_arguments={"mapper": outbox_of(worker).mapper})
         run = _Run(worker, bind)
         stack.callback(run.transactor.close)
         holder = scope.run(run.open, now)
         stack.callback(holder.recorder.failures.log_counts, now=True)
-        if not _in_event_loop():  # an async test's own loop is busy calling us
+        if bridge.running_loop() is None:  # an async test's own loop is busy calling us
             control_of(worker).event_loop = _Inline()
         control = stack.enter_context(lifecycle(worker, signals=False))
         while worker.running and (claims := scope.run(take, holder, run.batch_size or 1)):
@@ -61,12 +63,21 @@ def drain(
         return holder.counts()
 
 
+def _reload(session: "Session | scoped_session[UserRow]", *, now: bool) -> None:
+    """Or its objects would still look undelivered. On an async engine, none can load later."""
+    if not now:
+        return session.expire_all()
+    for each in list(session):
+        with contextlib.suppress(InvalidRequestError):  # its row has been deleted
+            session.refresh(each)
+
+
 class _Run:
     """One call to `drain`. It is its holder's `Events`."""
 
     def __init__(self, worker: Worker, bind: Engine | Connection) -> None:
         self._worker = worker
-        self._handler: Handler = replace(handler_of(worker), source=source_of(bind.engine))
+        self._handler: Handler = on_database(worker, handler_of(worker), bind.engine)
         self.batch_size = self._handler.batch_size
         self._now: float | None = None
         self._error: BaseException | None = None
@@ -100,14 +111,6 @@ class _Run:
 
     def failed_later(self, error: BaseException, parked: bool) -> None:
         self.failed(None, error, parked)
-
-
-def _in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 class _Inline(EventLoop):

@@ -29,6 +29,30 @@ class Mailer(Worker):
     sleep = 0.5
 
     async def deliver(self, mailing: Mailing) -> None: ...
+
+class Typed(Worker[Mailing]):
+    table = Outbox(Mailing)
+
+    def deliver(self, mailing: Mailing) -> None: ...
+    def context(self) -> object: ...
+
+class Late(Worker):
+    @staticmethod
+    def db() -> str:
+        return "url"
+
+class Wrong(Worker[Mailing]):
+    db = 5  # type: ignore[assignment]
+    table = Base  # type: ignore[assignment]
+    concurrency = "4"  # type: ignore[assignment]
+
+    def deliver(self, row: str) -> None: ...  # type: ignore[override]
+
+def send(text: str) -> None: ...
+
+Worker("url", "mailings", deliver=lambda row: row.anything)
+Worker("url", Mailing, deliver=send)  # type: ignore[arg-type]
+Worker("url", Mailing, sleep="1s")  # type: ignore[arg-type]
 """
 
 
@@ -86,6 +110,7 @@ def test_every_export_resolves():
 
 
 def test_a_type_checker_sees_the_row(spawn, tmp_path):
+    """Under --strict, an `ignore` that hides no error is itself one."""
     (tmp_path / "app.py").write_text(TYPED)
     mypy = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "app.py"]
     output = spawn(mypy, env={"MYPYPATH": str(ROOT)}).ends(timeout=170)

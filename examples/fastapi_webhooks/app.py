@@ -1,5 +1,6 @@
 """A webhook outbox. Run it with: uvicorn app:app --workers 2"""
 
+import asyncio
 import os
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -7,13 +8,14 @@ from email.utils import parsedate_to_datetime
 from typing import Annotated, Any
 
 import httpx
-from fastapi import Body, FastAPI, Request
-from sqlalchemy import JSON, DateTime, Index, create_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from fastapi import Body, Depends, FastAPI, Request
+from sqlalchemy import JSON, DateTime, Index
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from looper import Outbox, Postpone, Worker
 
-engine = create_engine(os.environ.get("DATABASE_URL", "sqlite:///webhooks.db"))
+engine = create_async_engine(os.environ.get("DATABASE_URL", "sqlite+aiosqlite:///webhooks.db"))
 SUBSCRIBER = os.environ.get("SUBSCRIBER_URL", "http://127.0.0.1:9000/hook")
 
 
@@ -67,18 +69,27 @@ def retry_after(response):
 async def lifespan(app):
     async with httpx.AsyncClient() as client, Webhooks(client).background() as webhooks:
         yield {"client": client, "webhooks": webhooks}
+    await engine.dispose()
 
 
 app = FastAPI(lifespan=lifespan)
 
 
+async def get_session():
+    async with AsyncSession(engine, expire_on_commit=False) as session:
+        yield session
+
+
 @app.post("/events", status_code=202)
-def publish(request: Request, payload: Annotated[dict[str, Any], Body()]):
-    with Session(engine) as session:
-        session.add(webhook := Webhook(payload=payload, scheduled_at=datetime.now(UTC)))
-        session.commit()
-        request.state.webhooks.wake()
-        return {"id": webhook.id}
+async def publish(
+    request: Request,
+    payload: Annotated[dict[str, Any], Body()],
+    session: Annotated[AsyncSession, Depends(get_session)],
+):
+    session.add(webhook := Webhook(payload=payload, scheduled_at=datetime.now(UTC)))
+    await session.commit()
+    request.state.webhooks.wake()
+    return {"id": webhook.id}
 
 
 @app.get("/subscriber")
@@ -87,5 +98,11 @@ async def check_subscriber(request: Request):
     return {"status": response.status_code}
 
 
+async def create_tables():
+    async with engine.begin() as connection:
+        await connection.run_sync(Base.metadata.create_all)
+    await engine.dispose()
+
+
 if __name__ == "__main__":
-    Base.metadata.create_all(engine)
+    asyncio.run(create_tables())

@@ -18,14 +18,15 @@ class Clock:
     """
 
     def __init__(self, transactor: Transactor) -> None:
-        self.sql = _OWN if transactor.borrowed else transactor.dialect.clock
+        self._borrowed = transactor.borrowed
+        self.sql = transactor.dialect.given_clock if self._borrowed else transactor.dialect.clock
         self._own = transactor.clock
         self._reading = (-math.inf, 0.0)  # when it was taken, and what it was
         self._durations: deque[float] = deque(maxlen=3)
 
     def now(self, tx: Transaction, *, within: float = 1) -> float:
         """The time, from a reading at most `within` seconds old. Never ahead of the database."""
-        if self.sql == _OWN:
+        if self._borrowed or self.sql == _OWN:
             return self._own()
         read_at, reading = self._reading
         started = time.monotonic()

@@ -12,6 +12,7 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError
 
 from looper.db import internals, scope
+from looper.db.bridge import bridge_for
 from looper.db.dialects import dialect_for
 from looper.db.errors import HungUp
 from looper.db.transaction import Transaction, driver_of, raise_wrapped
@@ -38,9 +39,10 @@ class PooledConnection:
         self._pool = internals.pool_of_one(engine)
         self.dialect = dialect_for(engine)
         self.dialect.before_connecting()
+        self.bridge = bridge_for(engine)
         with watchdog.no_fork if self.dialect.in_process else contextlib.nullcontext():
             try:
-                self._connect(engine)
+                self.bridge.call(lambda: self._connect(engine))
             except BaseException:
                 self._close()
                 raise
@@ -77,6 +79,15 @@ class PooledConnection:
         urgent: bool,
     ) -> T:
         """Run one transaction. A statement is cut once `overdue` says so of its seconds."""
+        return self.bridge.call(lambda: self._transact(engine, work, overdue, urgent))
+
+    def _transact(
+        self,
+        engine: Engine,
+        work: Callable[[Transaction], T],
+        overdue: Callable[[float], bool],
+        urgent: bool,
+    ) -> T:
         started, tx = time.monotonic(), None
 
         def waited() -> float:
@@ -103,19 +114,18 @@ class PooledConnection:
         return not (self._broken or self.connection.invalidated or self._socket.was_cut)
 
     def _connect(self, engine: Engine) -> None:
-        error_type = engine.dialect.loaded_dbapi.Error
         try:
             self._checked_out = self._pool.connect()
             self._checked_out.commit()  # or a rollback would undo what a listener has set
-        except error_type as error:
-            raise DBAPIError.instance(None, None, error, error_type, True) from None
+        except self.dialect.connect_errors() as error:
+            raise DBAPIError.instance(None, None, error, Exception, True) from None
         except TypeError as error:
             raise ConfigError(f"the driver refuses an option in the URL: {error}") from None
         _await_first_connection(engine)
         self.dialect = dialect_for(engine)  # now that the server has said what it is
         self.connection = internals.connection_over(engine, self._checked_out)
         self._driver = driver_of(self.connection)
-        self._socket = Socket(self.dialect.socket(self._driver))
+        self._socket = Socket(self.dialect.socket(self.connection))
         self.connection.commit()
         self._keeps_settings = self._configure()
         self._call_driver(self._driver.commit)
@@ -126,6 +136,8 @@ class PooledConnection:
             self._check_out_again()
         if listening or self.connection.engine is not engine:
             self.connection = internals.connection_over(engine, self._checked_out)
+        if listening and driver_of(self.connection) is not self._driver:
+            self._follow_replacement()
         if listening or not self._keeps_settings:
             self._configure()
         self._announced = internals.listens_to_begin(engine)
@@ -143,21 +155,22 @@ class PooledConnection:
         # With no one listening, SQLAlchemy's transaction stays open, which saves a tenth of the
         # time of a claim of one row.
         commit = self.connection.commit if self._announced else self._driver.commit
-        self._call_driver(lambda: self.dialect.commit(self._driver, commit, urgent=urgent))
+        self._call_driver(lambda: self.dialect.commit(self.connection, commit, urgent=urgent))
 
     def _check_out_again(self) -> None:
         """Such listeners set up each use of a connection, for whoever is using it."""
-        error_type = self.connection.dialect.loaded_dbapi.Error
         try:
             self._checked_out.close()
             self._checked_out = self._pool.connect()
-        except error_type as error:
-            raise DBAPIError.instance(None, None, error, error_type, True, True) from None
-        if self._checked_out.dbapi_connection is not self._driver:  # a listener had it replaced
-            overdue, self._driver = self._socket.overdue, self._checked_out.dbapi_connection
-            self._socket.close()
-            self._socket = Socket(self.dialect.socket(self._driver))
-            self._socket.overdue = overdue
+        except self.dialect.connect_errors() as error:
+            raise DBAPIError.instance(None, None, error, Exception, True, True) from None
+
+    def _follow_replacement(self) -> None:
+        """A listener had the pool open another connection."""
+        overdue, self._driver = self._socket.overdue, driver_of(self.connection)
+        self._socket.close()
+        self._socket = Socket(self.dialect.socket(self.connection))
+        self._socket.overdue = overdue
 
     def _configure(self) -> bool:
         return self._call_driver(lambda: self.dialect.configure(self.connection, self.patience))
@@ -186,9 +199,9 @@ class PooledConnection:
         self.closed = True
         watchdog.forget(self)
         self._socket.close()
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), contextlib.closing(self.bridge):
             if self._checked_out.is_valid:
-                self._checked_out.invalidate()
+                self.bridge.call(self._checked_out.invalidate)
 
     def patrol(self) -> None:
         self._socket.patrol()

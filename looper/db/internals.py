@@ -9,6 +9,9 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, QueuePool
+from sqlalchemy.util.concurrency import await_only as await_only
+from sqlalchemy.util.concurrency import greenlet_spawn as greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet as in_greenlet
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session

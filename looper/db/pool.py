@@ -13,11 +13,12 @@ from sqlalchemy import Connection, Engine, Pool, event
 from sqlalchemy.exc import DBAPIError
 
 from looper import forks, threads
+from looper.db.bridge import LoopPool, off_loop
 from looper.db.connection import PooledConnection
 from looper.db.dialects import dialect_for
 from looper.db.errors import Busy, ErrorKind, HungUp, is_disconnect, reason
 from looper.db.scope import Scope, current
-from looper.db.transaction import ORDINARY, Deadline, Transaction, driver_of
+from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.db.transactor import Transactor
 from looper.db.watchdog import Socket, watchdog
 
@@ -45,8 +46,14 @@ class OwnPool(Transactor):
         self._patience = max(patience, LEAST_PATIENCE)
         self._find_again = find_again
         self._stretch: dict[str, float] = {}  # for the kinds of work that were hung up on
+        self.session_pool: LoopPool | None = None  # in place of the engine's, for `claim.session`
 
     def run(self, work: Callable[[Transaction], T], deadline: Deadline = ORDINARY) -> T:
+        if self.engine.dialect.is_async:
+            return off_loop(lambda: self._run_past_locks(work, deadline))
+        return self._run_past_locks(work, deadline)
+
+    def _run_past_locks(self, work: Callable[[Transaction], T], deadline: Deadline) -> T:
         give_up_at = time.monotonic() + deadline.lock_wait
         while True:
             try:
@@ -125,13 +132,18 @@ class OwnPool(Transactor):
 
     @contextlib.contextmanager
     def application_transaction(self, scope: Scope) -> Iterator[Connection]:
-        with self.engine.connect() as connection, self.dialect.transaction_for_session(connection):
+        with self._check_out() as connection, self.dialect.transaction_for_session(connection):
             scope.announce_begin(connection)
             yield connection
 
+    def _check_out(self) -> Connection:
+        if self.session_pool is None:
+            return self.engine.connect()
+        return self.session_pool.connect(self.engine)
+
     @contextlib.contextmanager
     def watching(self, tx: Transaction) -> Iterator[None]:
-        socket = Socket(self.dialect.socket(driver_of(tx.connection)))
+        socket = Socket(self.dialect.socket(tx.connection))
         socket.overdue = lambda: time.monotonic() - tx.active_at > self._patience
         watchdog.watch(socket)
         try:

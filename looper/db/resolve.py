@@ -12,11 +12,19 @@ from sqlalchemy.exc import ArgumentError, UnboundExecutionError
 
 from looper import forks
 from looper.db import internals
+from looper.db.bridge import synchronous
 from looper.db.dialects import dialect_class, usual_driver
 from looper.db.types import UserRow
 from looper.errors import ConfigError
 
 if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import (
+        AsyncConnection,
+        AsyncEngine,
+        AsyncSession,
+        async_scoped_session,
+        async_sessionmaker,
+    )
     from sqlalchemy.orm import Mapper, Session, scoped_session, sessionmaker
 
 # In a URL's query: the engine has one connection, which belongs to someone else.
@@ -36,6 +44,12 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def engine(self, spec: Routed | None) -> Engine: ...
 
+    @abc.abstractmethod
+    def atomically(
+        self, deliver: Callable[[UserRow], object], engine: Engine
+    ) -> Callable[[UserRow], object]:
+        """The handler, in a transaction of the framework's that the mark will join."""
+
     def handler_thread(self) -> contextlib.AbstractContextManager[None]:
         """Entered for the life of each thread that Looper starts to run handlers."""
         return contextlib.nullcontext()
@@ -50,7 +64,12 @@ class Source(abc.ABC):
 _Database: TypeAlias = (
     "str | URL | Engine | Connection | Session | sessionmaker[UserRow] | scoped_session[UserRow]"
 )
-Database: TypeAlias = "_Database | Source | Callable[[], _Database | Source]"
+_AsyncDatabase: TypeAlias = (
+    "AsyncEngine | AsyncConnection | AsyncSession | async_sessionmaker[UserRow] "
+    "| async_scoped_session[UserRow]"
+)
+_Given: TypeAlias = "_Database | _AsyncDatabase | Source"
+Database: TypeAlias = "_Given | Callable[[], _Given]"
 
 _made: weakref.WeakSet[Engine] = weakref.WeakSet()
 _sources: weakref.WeakKeyDictionary[Engine, Source] = weakref.WeakKeyDictionary()
@@ -62,10 +81,10 @@ def source_of(engine: Engine) -> Source | None:
 
 
 def unwrap(db: object) -> object:
-    """Call `db` for as long as it is a function, such as a sessionmaker."""
+    """Call `db` for as long as it is a function, such as a sessionmaker. Gives nothing async."""
     while callable(db) and not isinstance(db, type | Source) and not hasattr(db, "get_bind"):
         db = db()
-    return db
+    return synchronous(db)
 
 
 def resolve(db: object, spec: Routed | None = None) -> Engine | Connection:
@@ -80,8 +99,6 @@ def resolve(db: object, spec: Routed | None = None) -> Engine | Connection:
         return engine
     if isinstance(db, str | URL):
         return _engine(_anchored(_parse(db)))
-    if type(db).__name__ in ("AsyncEngine", "AsyncSession", "AsyncConnection"):
-        raise _is_async(db)
     if hasattr(db, "get_bind"):
         mapper = spec.mapper if spec else None
         table = spec.table if spec and isinstance(spec.table, Table) else None
@@ -100,15 +117,6 @@ def _bind_for_writing(db: UserRow, mapper: "Mapper[UserRow] | None", table: Tabl
     session = db() if callable(db) else db  # a scoped_session
     with internals.as_if_flushing(session):
         return session.get_bind(mapper=mapper, clause=None if table is None else table.update())
-
-
-def _is_async(db: object) -> ConfigError:
-    url = getattr(getattr(getattr(db, "bind", db), "engine", None), "url", None)
-    driver = f"drivername={usual_driver(url.get_backend_name())!r}" if url else "drivername=..."
-    return ConfigError(
-        f"db can't be an {type(db).__name__}, though handlers may be async; "
-        f"write db=async_engine.url.set({driver})"
-    )
 
 
 def single_connection(url: URL) -> bool:

@@ -1,5 +1,6 @@
 """One transaction, and the limits on how long it may take."""
 
+import asyncio
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from sqlalchemy import Connection, Dialect, text
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DataError, DBAPIError
 
 from looper.db import internals
 from looper.db.types import DriverObject, DriverRow, Params, Value
@@ -55,14 +56,18 @@ class Transaction:
     def rows(self, sql: str, params: Params | None = None) -> Sequence[DriverRow]:
         """Run a query, and return its rows."""
         statement, values = self._prepare(sql, params or {})
-        if self.listened_to:
-            return list(map(tuple, self.connection.exec_driver_sql(statement, values)))
         try:
+            if self.listened_to:
+                return list(map(tuple, self.connection.exec_driver_sql(statement, values)))
             cursor = cursor_of(self.connection)
             cursor.execute(statement, values)
             rows: Sequence[DriverRow] = cursor.fetchall()
-        except self.connection.dialect.loaded_dbapi.Error as error:
+        except (self.connection.dialect.loaded_dbapi.Error, asyncio.CancelledError) as error:
             raise_wrapped(self.connection, error)
+        except (ValueError, OverflowError) as error:  # some drivers' way to fail on a stored value
+            raise DataError(
+                None, None, ValueError(f"{type(error).__name__} in the driver")
+            ) from None
         return rows
 
     def scalar(self, sql: str, params: Params | None = None) -> Value:
@@ -77,7 +82,7 @@ class Transaction:
         try:
             cursor = cursor_of(self.connection)
             cursor.execute(statement, values)
-        except self.connection.dialect.loaded_dbapi.Error as error:
+        except (self.connection.dialect.loaded_dbapi.Error, asyncio.CancelledError) as error:
             raise_wrapped(self.connection, error)
         return int(cursor.rowcount)
 
@@ -137,6 +142,9 @@ def cursor_of(connection: Connection) -> DriverObject:
 
 def raise_wrapped(connection: Connection, error: DriverObject) -> NoReturn:
     """Raise a driver's error as SQLAlchemy would."""
+    if isinstance(error, asyncio.CancelledError):
+        connection.invalidate()  # the reply is still to come
+        raise error
     dialect = connection.dialect
     lost = dialect.is_disconnect(error, connection.connection, None)
     if lost:

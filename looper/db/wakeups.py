@@ -55,6 +55,6 @@ def _using(pooled: PooledConnection, call: Callable[[], bool]) -> bool:
     if not pooled.take():
         raise ConnectionError("the connection was closed for a fork")
     try:
-        return call()
+        return pooled.bridge.call(call)
     finally:
         pooled.put_back()

@@ -1,9 +1,11 @@
 """One claimed row on its way through a handler. Every attempt ends in `finish`."""
 
+import contextlib
+import functools
 import os
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,15 +14,20 @@ from looper.db.types import Key, UserRow
 from looper.delivery.holder import Holder
 from looper.delivery.leases import FRESH_SECONDS, Lease
 from looper.delivery.outcome import outcome_of, steering
+from looper.delivery.spans import span_for
 from looper.delivery.surprises import late_failures, report_lost
 from looper.errors import ClaimLost
 from looper.ledger.outcome import DELIVERED, RELEASED, Kind, Outcome
+from looper.ledger.write import SettleResult
 from looper.table.rows import UnreadableRow
+from looper.tracing import ConsumerSpan
 
 if TYPE_CHECKING:
     from looper.delivery.session import ClaimSession
 
 current: ContextVar["Attempt | None"] = ContextVar("looper_claim", default=None)
+_SMALL_RESULT = 10_000
+_FAILURES = (Kind.FAILED, Kind.PARKED)
 
 
 class Ending(NamedTuple):
@@ -38,6 +45,8 @@ class Attempt:
         error: Decides the outcome, whatever the handler then does. If it is set before the
             attempt starts, the row must not run.
         released: The row is to be given back as it is.
+        pressing: Its outcome is to be written before its slot takes another row.
+        afterwards: Called once a `pressing` outcome is written, with its kind and its error.
         nested: Its block is inside another claim's, or around one.
         claim: The `Claim` whose `with` block this is, if there is one.
     """
@@ -45,6 +54,9 @@ class Attempt:
     error: BaseException | None = None
     session: "ClaimSession | None" = None
     released = False
+    pressing = False
+    afterwards: Callable[[Kind, BaseException | None], None] | None = None
+    span: ConsumerSpan | None = None
     nested = False
     claim: object = None
     row: UserRow
@@ -117,14 +129,25 @@ class Attempt:
     def give_back(self) -> None:
         self.holder.give_back(self.lease, self.key)
 
-    def open_session(self) -> "ClaimSession":
-        if self.session is None:
-            from looper.delivery.session import ClaimSession
+    @contextlib.contextmanager
+    def traced(self) -> Iterator[None]:
+        """Run the block in a span, which `finish` ends."""
+        keys = [each.key for each in self.members]
+        self.span = span_for(self.holder.ledger, keys, self.members[0].row, self.number)
+        with self.span.as_current():
+            yield
 
-            self.session = ClaimSession(
-                self.holder, self.lease, {each.key: each.row for each in self.members}
-            )
+    def open_session(self, kind: "type[ClaimSession] | None" = None) -> "ClaimSession":
+        if self.session is None:
+            rows = {each.key: each.row for each in self.members}
+            kind = kind or _session_class(self.holder.ledger.transactor.engine.dialect.is_async)
+            self.session = kind(self.holder, self.lease, rows)
         return self.session
+
+    def keep(self, result: str) -> None:
+        """Have this stored in the row together with the outcome, whichever that is."""
+        self.lease.results[self.key] = result
+        self.pressing |= len(result) > _SMALL_RESULT  # or thousands could wait in memory
 
     def discard_writes(self) -> None:
         if self.session is not None:
@@ -133,7 +156,9 @@ class Attempt:
 
     def ends_plainly(self) -> bool:
         """Whether a handler that returned left nothing to do but mark the row."""
-        if self.error is not None or self.released or (self.holder.orm and self._is_edited()):
+        if self.error is not None or self.released or self.pressing:
+            return False
+        if self.holder.orm and self._is_edited():
             return False
         if self.session is not None and self.session.idle:
             session, self.session = weakref.ref(self.session), None
@@ -148,6 +173,8 @@ class Attempt:
         the database refused the outcome or the session's work for.
         """
         if raised is None and not wait and self.ends_plainly():
+            if self.span:
+                self.span.end(Kind.DELIVERED)
             return self.holder.recorder.delivered(self.lease, self.key)
         holder, lease = self.holder, self.lease
         if holder.pid != os.getpid():
@@ -156,17 +183,38 @@ class Attempt:
         outcomes = {attempt.key: outcome for attempt, outcome, _ in endings}
         if any(outcome is not DELIVERED for outcome in outcomes.values()):
             self._end_turn()
-        for attempt, outcome, error in endings:
-            lease.has_holds |= outcome.hold is not None
-            if error is not None and outcome.kind in (Kind.FAILED, Kind.PARKED):
-                holder.recorder.failures.report(
-                    holder.ledger.public_key(attempt.key), outcome, error
-                )
-                # Before the write, or what the hook stores in the row would pass for a repair.
-                holder.events.failed(attempt.row, error, outcome.kind is Kind.PARKED)
-        if self.session is None and not (wait or lease.has_holds):
-            return holder.recorder.submit(lease, outcomes)
-        return self._record_now(outcomes, tell_caller=wait)
+        for ending in endings:
+            lease.has_holds |= ending.outcome.hold is not None
+            self._report(ending)
+        if self.session is None and not (wait or self.pressing or lease.has_holds):
+            holder.recorder.submit(lease, outcomes)
+            return self._announce(endings, SettleResult()) if self.span else None
+        result = self._record_now(outcomes)
+        self._announce(endings, result)
+        return self._tell_of_surprises(result, tell_caller=wait)
+
+    def _report(self, ending: Ending) -> None:
+        attempt, outcome, error = ending
+        if error is not None and outcome.kind in _FAILURES:
+            holder, parked = self.holder, outcome.kind is Kind.PARKED
+            # Whoever is told of it afterwards logs the error, and a tracker should get only one.
+            quiet = parked and self.afterwards is not None
+            key = holder.ledger.public_key(attempt.key)
+            holder.recorder.failures.report(key, outcome, error, as_warning=quiet)
+            # Before the write, or what the hook stores in the row would pass for a repair.
+            holder.events.failed(attempt.row, error, parked)
+
+    def _announce(self, endings: list[Ending], result: SettleResult) -> None:
+        """Give the span and `afterwards` the outcome: for a batch, its first failure if any."""
+        afterwards, self.afterwards = self.afterwards, None
+        attempt, outcome, error = max(endings, key=lambda each: each.outcome.kind in _FAILURES)
+        if attempt.key in result.instead:
+            outcome, error = result.instead[attempt.key], result.errors.get(attempt.key, error)
+        if self.span:
+            name = "lost" if attempt.key in result.lost else outcome.kind
+            self.span.end(name, error if outcome.kind in _FAILURES else None)
+        if afterwards and attempt.key not in result.lost:
+            afterwards(outcome.kind, error)
 
     def _decide(self, raised: BaseException | None) -> BaseException | None:
         """The cause of its failure, if any. The session is left only if it has writes to commit."""
@@ -195,15 +243,21 @@ class Attempt:
         if turns := self.lease.turns:
             self.holder.give_back(self.lease, turns.after.get(self.members[-1].key))
 
-    def _record_now(self, outcomes: dict[Key, Outcome], *, tell_caller: bool) -> None:
-        holder, lease = self.holder, self.lease
-        if self.key not in lease.keys:
-            return self.discard_writes()  # its lease was let lapse
-        result = holder.recorder.record_now(lease, outcomes, self.session)
+    def _record_now(self, outcomes: dict[Key, Outcome]) -> SettleResult:
+        lease = self.lease
+        if self.key not in lease.keys:  # its lease was let lapse
+            self.discard_writes()
+            self.afterwards = None
+            return SettleResult()
+        result = self.holder.recorder.record_now(lease, outcomes, self.session)
         if result.busy or result.lost or result.instead or result.stranded:
             self._end_turn()
         if lease.turns:
             lease.turns.ended.update(outcomes)
+        return result
+
+    def _tell_of_surprises(self, result: SettleResult, *, tell_caller: bool) -> None:
+        holder = self.holder
         rows = {each.key: each.row for each in self.members}
         for key, error, parked in late_failures(result):
             holder.events.failed(rows[key], error, parked)
@@ -214,7 +268,18 @@ class Attempt:
             report_lost(holder.ledger, key)
         if result.errors and tell_caller:
             raise result.errors.popitem()[1]
-        return None
 
     def _is_edited(self) -> bool:
         return self.row is not None and bool(state_of(self.row).modified)
+
+
+@functools.cache
+def _session_class(is_async: bool) -> "type[ClaimSession]":
+    """Imported late, as the ORM is slow to import."""
+    if is_async:
+        from looper.delivery.async_session import BridgedSession
+
+        return BridgedSession
+    from looper.delivery.session import ClaimSession
+
+    return ClaimSession

@@ -21,6 +21,9 @@ class Writes(Protocol):
 
     def settle(self, outcomes: Outcomes, grant: Grant) -> SettleResult: ...
 
+    def put_off(self, lease: Lease, outcomes: dict[Key, Outcome]) -> "Finished":
+        """What another thread is to write later, as they could not be settled now."""
+
 
 class Finished(NamedTuple):
     lease: Lease

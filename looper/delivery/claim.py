@@ -1,12 +1,14 @@
 """A claim on one row: the right to deliver it, and the duty to say how that went."""
 
+import contextlib
 import enum
 import math
 import os
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar, cast
 
+from looper import tracing
 from looper.db.types import UserRow, Value
 from looper.delivery.attempt import Attempt, current
 from looper.delivery.batch import Batch
@@ -36,6 +38,7 @@ class Claim(Generic[R]):
     """
 
     _trouble: Exception | None = None  # from settling this claim, or one inside its block
+    _in_span: contextlib.ExitStack | None = None
 
     def __init__(self, attempt: Attempt, *, within: Attempt | None = None) -> None:
         self._attempt = attempt
@@ -53,13 +56,22 @@ class Claim(Generic[R]):
         return self._attempt.number
 
     @property
+    def row(self) -> R:
+        """The row, or a batch's list of them. It is for a `context`, which is given none."""
+        if self._phase is not _Phase.RUNNING:
+            raise LooperError("claim.row is only available inside `with claim`")
+        row: R = self._attempt.row
+        return row
+
+    @property
     def session(self) -> "Session":
         """A Session whose writes commit together with the delivered mark, or not at all."""
         if self._phase is not _Phase.RUNNING:
             raise LooperError("claim.session is only available inside `with claim`")
         session = self._whole.open_session()
+        given = session.for_handler()
         session.used = True
-        return session
+        return cast("Session", given)
 
     def fail(self, error: BaseException | str) -> None:
         """Record a failure as if `error` had been raised, for code that catches its own."""
@@ -109,12 +121,21 @@ class Claim(Generic[R]):
         if self._outer is not None and self._outer.claim is not None:
             attempt.nested = self._outer.nested = True
         current.set(attempt)
+        if tracing.is_set_up():
+            self._in_span = contextlib.ExitStack()
+            self._in_span.enter_context(attempt.traced())
         row: R = attempt.row
         return row
 
+    def _leave_context(self) -> None:
+        """Undo what entering did to the context variables. It can be called twice."""
+        current.set(self._outer)
+        if self._in_span:
+            self._in_span.close()
+
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        self._leave_context()
         outer, self._outer = self._outer, None
-        current.set(outer)
         self._attempt.claim = None
         enclosing = outer.claim if outer else None
         if not isinstance(enclosing, Claim):
@@ -154,6 +175,7 @@ class Claims(list[Claim[R]]):
     have failed before. The others are given back.
     """
 
+    claim_class: ClassVar[type[Claim[UserRow]]] = Claim
     limit = 1
     _batch: Claim[list[R]] | None = None
 
@@ -161,23 +183,33 @@ class Claims(list[Claim[R]]):
         return filter(Claim.ready, super().__iter__())
 
     def __enter__(self) -> list[R]:
-        if not (new := [claim for claim in self[:] if claim._phase is _Phase.NEW]):
-            return []
-        attempts = [claim._attempt for claim in new]
+        return self._enter(self._as_one())
+
+    def _new(self) -> list[Claim[R]]:
+        return [claim for claim in self[:] if claim._phase is _Phase.NEW]
+
+    def _as_one(self) -> Claim[list[R]] | None:
+        """A claim on the first rows that belong together. The others are given back."""
+        if not (attempts := [claim._attempt for claim in self._new()]):
+            return None
         groups, attempts[0].holder.lends_batches = attempts[0].lease.groups, True
         group = groups.get(attempts[0].key)
         batch = Batch.first_of((a for a in attempts if groups.get(a.key) == group), self.limit)
         for attempt in set(attempts).difference(batch.members):
             attempt.give_back()
-        whole: Claim[list[R]] = Claim(batch)
+        return Claim(batch)
+
+    def _enter(self, whole: Claim[list[R]] | None) -> list[R]:
+        if whole is None:
+            return []
         try:
             rows = whole.__enter__()
         except ClaimLost:
             return []
-        self._batch, members = whole, set(batch.members)
-        for claim in new:
+        self._batch, members = whole, set(whole._attempt.members)
+        for claim in self._new():
             claim._phase = _Phase.RUNNING if claim._attempt in members else _Phase.LOST
-            claim._whole = batch
+            claim._whole = whole._attempt
         return rows
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:

@@ -34,12 +34,19 @@ class FailureLog:
         self._messages: Counter[tuple[Kind, str]] = Counter()
         self._counted_at = time.monotonic()
 
-    def report(self, key: Value, outcome: Outcome, error: BaseException | None = None) -> None:
+    def report(
+        self,
+        key: Value,
+        outcome: Outcome,
+        error: BaseException | None = None,
+        *,
+        as_warning: bool = False,
+    ) -> None:
         """Log an outcome, if it is a failure."""
         if outcome.kind not in (Kind.FAILED, Kind.PARKED) or self._is_repeat(key, outcome):
             return
         retry = {"retry_in": round(outcome.delay, 1)} if outcome.kind is Kind.FAILED else {}
-        log.error(
+        (log.warning if as_warning else log.error)(
             f"row.{outcome.kind}",
             table=self._table,
             key=key,

@@ -18,7 +18,7 @@ from looper.db.scope import Scope
 from looper.db.transaction import Deadline
 from looper.db.types import UserRow, Value
 from looper.delivery.attempt import Attempt
-from looper.delivery.claim import Claim, Claims
+from looper.delivery.claim import Claims
 from looper.delivery.holder import Holder
 from looper.errors import LooperError
 from looper.ledger.admission import Capacity
@@ -54,23 +54,35 @@ def next_for_delivery(db: Database, table: object, *, limit: int = 1) -> Claims[
         A list of `Claim`s. It is empty only if no due row is free, or none may start. For a
         rate, it first waits up to a `lease`.
     """
-    options.count("limit", limit, most=MAX_LIMIT)
-    spec = table if isinstance(table, Spec) else _default_spec(table)
-    found = unwrap(db)
-    engine = resolve(found, spec).engine
-    surroundings = Scope.here(found, orm=spec.mapper is not None)
-    if not (surroundings.filters_queries or surroundings.is_listening(engine)):
-        surroundings = scope.PLAIN  # so that the outcomes of many calls can be written together
-    try:
-        return surroundings.run(lambda: take(_holders.get(db, engine, spec), limit))
-    except Busy as error:
-        raise LooperError(
-            f"the database stayed locked ({error}); if this program has a transaction "
-            "open, commit it before calling next_for_delivery"
-        ) from None
+    return Call(db, table, limit).make(Claims)
 
 
-def take(holder: Holder, limit: int) -> Claims[UserRow]:
+class Call:
+    """One call of the helper. It is set up where the caller is, and can be made on any thread."""
+
+    def __init__(self, db: Database, table: object, limit: int) -> None:
+        self._db, self._limit = db, options.count("limit", limit, most=MAX_LIMIT)
+        self._spec = spec = table if isinstance(table, Spec) else _default_spec(table)
+        found = unwrap(db)
+        self.engine = resolve(found, spec).engine
+        self._scope = Scope.here(found, orm=spec.mapper is not None)
+        if not (self._scope.filters_queries or self._scope.is_listening(self.engine)):
+            self._scope = scope.PLAIN  # so that the outcomes of many calls can be written together
+
+    def make(self, kind: type[Claims[UserRow]]) -> Claims[UserRow]:
+        try:
+            return self._scope.run(self._take, kind)
+        except Busy as error:
+            raise LooperError(
+                f"the database stayed locked ({error}); if this program has a transaction "
+                "open, commit it before calling next_for_delivery"
+            ) from None
+
+    def _take(self, kind: type[Claims[UserRow]]) -> Claims[UserRow]:
+        return take(_holders.get(self._db, self.engine, self._spec), self._limit, kind)
+
+
+def take(holder: Holder, limit: int, kind: type[Claims[UserRow]] = Claims) -> Claims[UserRow]:
     search = holder.search
     with contextlib.suppress(Busy):
         search.tidy(_NO_WAIT)
@@ -83,13 +95,13 @@ def take(holder: Holder, limit: int) -> Claims[UserRow]:
         suspect = bool(search.suspects)
         batch, rows = holder.claim(Demand(limit, thorough=True, suspect=suspect, capacity=capacity))
         holder.outage.passed("claim")
-        claims: Claims[UserRow] = Claims()
+        claims = kind()
         claims.limit = limit
         for attempt in [Attempt(holder, *row) for row in rows]:
             if search.suspects and not suspect:
                 attempt.give_back()  # a script that makes one call would never get round to them
             elif attempt.error is None:
-                claims.append(Claim(attempt))
+                claims.append(kind.claim_class(attempt))
             elif attempt.start():
                 attempt.finish(None)
                 holder.gave_back = True

@@ -34,6 +34,7 @@ class Lease:
         waiting: Those that have not started, in order. Whoever pops one decides its fate.
         readings: Of those that have been read again.
         delivered: The recorder's inbox for the usual outcome.
+        results: What handlers have left to be stored with their rows' outcomes.
     """
 
     def __init__(self, batch: ClaimedBatch) -> None:
@@ -44,6 +45,7 @@ class Lease:
         self.waiting = dict.fromkeys(batch.keys, True)
         self.readings: dict[Key, Reading] = {}
         self.delivered: list[Key] = []
+        self.results: dict[Key, str] = {}
         self.announced = False  # the recorder has been told of its inbox
         self.doubtful = False  # an outcome may have been committed though its commit failed
         self.groups, self.share = batch.admission.groups, batch.admission.share
@@ -74,6 +76,8 @@ class Leases:
     def settled(self, lease: Lease, keys: Collection[Key]) -> None:
         with self._lock:
             lease.keys.difference_update(keys)
+            for key in keys if lease.results else ():
+                lease.results.pop(key, None)
             lease.used_at = time.monotonic()
             if not lease.keys:
                 self._leases.pop(lease.token, None)
@@ -93,7 +97,7 @@ class Leases:
     def grant(self, lease: Lease) -> Grant:
         witness = lease.witness
         waits = witness is not None and any(witness.key in each.waiting for each in self.all())
-        return Grant(lease.token, witness, waits, lease.turns)
+        return Grant(lease.token, witness, waits, lease.turns, lease.results)
 
     def waiting_in_turn(self) -> int:
         """How many rows that go in turn have been handed to slots, and have not started."""

@@ -65,7 +65,7 @@ class Recorder:
             (lease.token, key): outcome
             for lease, own in self._backlog.outcomes().items()
             for key, outcome in own.items()
-            if key in lease.keys
+            if key in lease.keys and key not in lease.results
         }
 
     @property
@@ -97,7 +97,7 @@ class Recorder:
             result.busy |= again.busy
         if result.busy:
             later = {key: outcome for key, outcome in outcomes.items() if key in result.busy}
-            self._inbox.put(Finished(lease, later, writes))
+            self._inbox.put(writes.put_off(lease, later) if writes else Finished(lease, later))
         return result
 
     def ask_for_a_pass(self) -> threading.Event:

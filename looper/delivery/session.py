@@ -8,10 +8,12 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, object_session
 
 from looper import log
+from looper.db.bridge import off_loop
 from looper.db.errors import Busy, ErrorKind, is_disconnect
 from looper.db.internals import state_of
 from looper.db.transaction import Transaction
 from looper.db.types import Key, UserRow
+from looper.delivery.backlog import Finished
 from looper.delivery.holder import Holder
 from looper.delivery.leases import Lease
 from looper.delivery.outcome import outcome_of
@@ -52,24 +54,32 @@ class ClaimSession(Session):
             return None  # type: ignore[return-value]
         return super()._autobegin_t(begin)
 
+    def for_handler(self) -> object:
+        """What `claim.session` gives."""
+        return self
+
     def get_bind(self, *_: object, **__: object) -> Connection:
         if self._held is None:
             self._wait_for_earlier()
-            scope = self._lease.scope
             try:
-                transaction = self._ledger.transactor.application_transaction(scope)
-                self._held = scope.run(self._stack.enter_context, transaction)
+                self._held = self._connect()
             except Exception as error:
                 self._connect_error = error
                 raise
         return self._held
+
+    def _connect(self) -> Connection:
+        """Begin the outer transaction."""
+        scope = self._lease.scope
+        transaction = self._ledger.transactor.application_transaction(scope)
+        return scope.run(self._stack.enter_context, transaction)
 
     def _wait_for_earlier(self) -> None:
         """In order, the row before must be recorded first, and this session could lock that out."""
         lease = self._lease
         earlier = lease.turns.before.get(self._key) if lease.turns else None
         if self._ledger.spec.in_order and earlier in lease.keys:
-            self._holder.sync()
+            off_loop(self._holder.sync)
             if earlier in lease.keys:
                 raise Postpone(0)
 
@@ -112,11 +122,14 @@ class ClaimSession(Session):
         held, transactor = self._held, self._ledger.transactor
         if held is None:
             return False
-        if held.invalidated or is_disconnect(error) or self._is_busy(error):
+        if self._is_cut_off() or is_disconnect(error) or self._is_busy(error):
             return True
         if transactor.borrowed or not isinstance(error, DBAPIError):
             return False
         return transactor.dialect.error_kind(error) is not ErrorKind.REFUSED and not self._works()
+
+    def _is_cut_off(self) -> bool:
+        return self._held is not None and self._held.invalidated
 
     def _works(self) -> bool:
         """The experiment: with its work undone, can the connection run statements on no rows?"""
@@ -155,6 +168,9 @@ class ClaimSession(Session):
         if not result.busy:
             self.abandon()
         return result
+
+    def put_off(self, lease: Lease, outcomes: dict[Key, Outcome]) -> Finished:
+        return Finished(lease, outcomes, self)
 
     def _undone(self, outcomes: Outcomes, cause: BaseException) -> dict[Key, Outcome]:
         """The outcomes, now that the writes are lost. A row that had failed has failed still."""

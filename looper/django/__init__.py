@@ -1,7 +1,7 @@
 """Looper in a Django project: its databases, its models, and `manage.py`."""
 
 from looper.django.command import DaemonCommand
-from looper.django.connections import database
+from looper.django.databases import database
 from looper.django.ledger import CreateLedger
 from looper.django.outboxes import outbox
 

@@ -35,6 +35,15 @@ class Backend:
     def after_connecting(self) -> None:
         """Adjust such a connection itself."""
 
+    def require_read_committed(self) -> None:
+        """In a snapshot, the mark could not see that its lease has been renewed, or lost."""
+        level = self.wrapper.settings_dict["OPTIONS"].get("isolation_level", "read committed")
+        if str(getattr(level, "name", level)).lower().replace("_", " ") != "read committed":
+            raise ConfigError(
+                f"atomic needs READ COMMITTED, and DATABASES[{self.wrapper.alias!r}] sets "
+                "another isolation_level; leave that out of the worker's settings"
+            )
+
     def lent_cursor(self, driver: DriverObject) -> DriverObject:
         """A cursor for Looper, on a connection that Django goes on using."""
         return driver.cursor()
@@ -56,6 +65,9 @@ class SQLite(Backend):
 
     def is_in_memory(self) -> bool:
         return bool(self.wrapper.is_in_memory_db())
+
+    def require_read_committed(self) -> None:
+        """There is one writer at a time."""
 
     def before_connecting(self) -> None:
         # Looper compares times as they are stored.

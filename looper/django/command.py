@@ -31,6 +31,7 @@ from looper.options import Duration
 from looper.signals import stop_on_signals
 
 _FLAGS = {"pidfile": "--pid-file", "stdout": "--stdout-file", "stderr": "--log-file"}
+_TABLE_VERBS = ("drain", "table")
 _STARTING = ("start", "restart")
 # Someone else's loop doesn't say when it is up, so it counts as started once it has lasted this.
 _SETTLE_SECONDS = 1
@@ -165,6 +166,8 @@ class DaemonCommand(BaseCommand, Looper):
         # Beside the command's own positionals, an optional `stop` would be taken for one of them.
         optional: Any = {} if parser._get_positional_actions() else {"nargs": "?"}
         verbs = [command.name for command in commands]
+        # These two have options of their own, so `run_from_argv` takes them before this parser.
+        verbs += _TABLE_VERBS if hasattr(self, "drain") else ()
         parser.add_argument("verb", choices=verbs, help="By default, run.", **optional)
         parser._actions.insert(0, parser._actions.pop())
         group = parser.add_argument_group("daemon options")
@@ -178,7 +181,7 @@ class DaemonCommand(BaseCommand, Looper):
         return parser
 
     def run_from_argv(self, argv: list[str]) -> None:
-        if argv[2:3] in (["table"], ["drain"]):
+        if argv[2:3] and argv[2] in _TABLE_VERBS:
             main(self, argv[2:])
         super().run_from_argv(argv)
 
@@ -195,7 +198,7 @@ class DaemonCommand(BaseCommand, Looper):
     def handle(self, *args: Any, **options: Any) -> None:
         verb = options.pop("verb", None) or "run"
         flags = {flag: options.pop(flag) for flag in _options(COMMANDS) if flag in options}
-        self._arguments = args, options
+        self._take_arguments(args, options)
         if verb == "run" and not self._called_from_command_line:
             if flags.get("--processes") or flags.get("--max-memory"):
                 raise CommandError("under call_command, only `start` can have --processes")
@@ -210,6 +213,9 @@ class DaemonCommand(BaseCommand, Looper):
         except SystemExit as ended:
             if ended.code:
                 raise CommandError(f"{verb} failed", returncode=int(ended.code)) from None
+
+    def _take_arguments(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._arguments = args, options
 
     def _hosting_words(self, verb: str, flags: dict[str, object]) -> list[str]:
         """The hosting options, from the command line or else from the class's attributes."""
@@ -249,7 +255,7 @@ def serve_called_command() -> None:
     if order := pending_order():
         kind, args, options = pickle.loads(order.program.payload)
         command: DaemonCommand = kind()
-        command._arguments = args, options
+        command._take_arguments(args, options)
         command._called_from_command_line = True
         order.serve(command)
 

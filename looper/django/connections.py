@@ -7,66 +7,27 @@ from typing import Any
 
 from django import db as django_db
 from django.core import mail
-from django.db import DEFAULT_DB_ALIAS, connections
+from django.db import connections
 from sqlalchemy import URL, Engine, NullPool, create_engine
 
-from looper.db.resolve import BORROWED, Routed, Source, owned
+from looper.db.resolve import BORROWED, owned
 from looper.django import upkeep
 from looper.django.backends import Wrapper, backend_of
 from looper.errors import ConfigError
 
 _ALIAS = "looper_alias"
 
-_orm_thread = upkeep.OrmThread()
 # For each of Django's connections: the driver's connection that it had, and an engine on that.
 _borrowed: weakref.WeakKeyDictionary[Wrapper, tuple[object, Engine]] = weakref.WeakKeyDictionary()
 
 
-class DjangoDatabase(Source):
-    """What `database()` returns. It connects late, as the test runner swaps the settings."""
-
-    def __init__(self, alias: str | None) -> None:
-        self.alias = alias
-
-    def engine(self, spec: Routed | None = None) -> Engine:
-        wrapper = wrapper_for(self.alias or getattr(spec, "alias", DEFAULT_DB_ALIAS))
-        in_test = any(block._from_testcase for block in wrapper.atomic_blocks)
-        if in_test or backend_of(wrapper).is_in_memory():
-            return borrow(wrapper)
-        # The test runner gives `mail` an outbox. A pooled connection would keep it from dropping
-        # its database at the end.
-        return _engine(_url(wrapper), pooled=not hasattr(mail, "outbox"))
-
-    def in_open_transaction(self) -> Engine | None:
-        """An engine inside this thread's `atomic()` block, if there is one, for `offload`."""
-        wrapper = wrapper_for(self.alias or DEFAULT_DB_ALIAS)
-        return borrow(wrapper) if wrapper.in_atomic_block else None
-
-    def handler_thread(self) -> contextlib.AbstractContextManager[None]:
-        return upkeep.handler_thread()
-
-    def before_attempt(self) -> None:
-        upkeep.check_thread()
-
-    async def before_async_attempt(self) -> None:
-        await _orm_thread.check()
-
-    def __repr__(self) -> str:
-        return f"database({self.alias!r})"
-
-
-def database(alias: str | None = None) -> DjangoDatabase:
-    """A database from `settings.DATABASES`, to pass wherever Looper takes `db`.
-
-    Looper opens connections of its own, made as Django makes them. Inside a `TestCase` it uses the
-    test's connection instead, and so sees the test's rows.
-
-    Args:
-        alias: By default the database that the outbox's model is written to, else `"default"`.
-    """
-    if not isinstance(alias, str | None):
-        raise ConfigError(f"database() takes an alias from DATABASES, not {alias!r}")
-    return DjangoDatabase(alias)
+def engine_for(wrapper: Wrapper) -> Engine:
+    in_test = any(block._from_testcase for block in wrapper.atomic_blocks)
+    if in_test or backend_of(wrapper).is_in_memory():
+        return borrow(wrapper)
+    # The test runner gives `mail` an outbox. A pooled connection would keep it from dropping its
+    # database at the end.
+    return _engine(_url(wrapper), pooled=not hasattr(mail, "outbox"))
 
 
 def wrapper_for(alias: str) -> Wrapper:

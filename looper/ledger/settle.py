@@ -32,6 +32,7 @@ def settle(
     """
     writer = _Writer(ledger, grants, deadline)
     quick = not contended and countOf(outcomes.values(), DELIVERED) == len(outcomes)
+    quick = quick and not (ledger.spec.keeps_results and any(g.results for g in grants.values()))
     quick = quick and not any(order.left_out(outcomes) for order in successions(ledger, grants))
     if (error := writer.write(outcomes, quick=quick)) is not None:
         Blame(ledger, grants, deadline, writer.write, writer.result).trace(outcomes, error)

@@ -38,12 +38,14 @@ class Grant:
         witness: As the claim saw it.
         witness_waits: This process holds the witness, and has not started it.
         succession: Where rows are in order, that of the claim's.
+        results: For `Spec.store_results`, in the transaction of the rows' outcomes.
     """
 
     token: int
     witness: Witness | None = None
     witness_waits: bool = False
     succession: Succession | None = None
+    results: Mapping[Key, str] = field(default_factory=dict, compare=False)
 
 
 def successions(ledger: Ledger, grants: Mapping[Key, Grant]) -> dict[Succession, int]:
@@ -152,10 +154,13 @@ class _Plan:
         self._forgotten: list[Key] = []
         self._waits: list[Wait] = []
         self._noted: list[Key] = []
+        self._results: dict[Key, str] = {}
         self._intact: dict[Grant, bool] = {}
 
     def decide(self, entry: Entry, outcome: Outcome, grant: Grant) -> None:
         kind = outcome.kind
+        if entry.state != State.DONE and entry.key in grant.results:
+            self._results[entry.key] = grant.results[entry.key]
         if entry.state == State.DONE or (kind is Kind.RELEASED and entry.state in STOPPED):
             self._forgotten.append(entry.key)
         elif entry.state in STOPPED:
@@ -247,6 +252,8 @@ class _Plan:
         ledger, tx, sql = self._ledger, self._tx, self._ledger.sql
         if self.holds:
             write_holds(ledger, tx, self.holds)
+        if self._results:
+            ledger.spec.store_results(tx, self._results)
         if self.orphans:
             delete = f"DELETE FROM {sql.ledger} WHERE {sql.ops.among_entries}"
             tx.count(delete, sql.keys.bind(self.orphans))

@@ -8,10 +8,11 @@ import logging
 import sys
 
 from looper.log import records
+from looper.log.sentry import reported
 from looper.log.stand_in import exc_info
 from looper.log.text import clean, indented, summary, trace
 
-__all__ = ["clean", "debug", "error", "indented", "info", "summary", "trace", "warning"]
+__all__ = ["clean", "debug", "error", "indented", "info", "reported", "summary", "trace", "warning"]
 
 
 def debug(event: str, **fields: object) -> None:
@@ -29,7 +30,8 @@ def warning(event: str, **fields: object) -> None:
 
 def error(event: str, **fields: object) -> None:
     """Log an error. `exception` is the exception itself, or a stack as text."""
-    _emit(logging.ERROR, event, fields)
+    with contextlib.suppress(Exception), reported(fields.get("exception")):
+        _emit(logging.ERROR, event, fields)
 
 
 def _emit(level: int, event: str, fields: dict[str, object]) -> None:

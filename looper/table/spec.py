@@ -1,6 +1,6 @@
 """What the user says about a table. Nothing here touches a database."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -9,7 +9,8 @@ from sqlalchemy.sql import visitors
 
 from looper import options
 from looper.backoff import Backoff, checked
-from looper.db.types import Params, UserRow, Value
+from looper.db.transaction import Transaction
+from looper.db.types import Key, Params, UserRow, Value
 from looper.errors import ConfigError
 from looper.options import Duration
 from looper.table.delivered import Clear, Delete, Delivered, Flag
@@ -32,6 +33,7 @@ class Spec(Generic[R]):
     """The options of an `Outbox`, checked."""
 
     retries_vary = False  # whether `retries_for` depends on the row
+    keeps_results = False  # whether it has `store_results`
     in_line: str | None = None  # in order, SQL for the rows that keep their place, if not `where`
 
     def __init__(
@@ -150,6 +152,14 @@ class Spec(Generic[R]):
     def retries_for(self, row: UserRow) -> "Spec[UserRow]":
         """The spec whose `max_attempts` and `backoff` apply to `row`."""
         return self
+
+    def origin_of(self, row: UserRow) -> tuple[str | None, Mapping[str, str]]:
+        """For a span: the name of the row's task, and the headers of its producer's span."""
+        return None, {}
+
+    def store_results(self, tx: Transaction, results: Mapping[Key, str]) -> None:
+        """Write what handlers gave to `Attempt.keep`. Their rows are locked."""
+        raise NotImplementedError
 
     def signature(self) -> tuple[object, ...]:
         """Equal for outboxes that say the same, so that one made anew in a loop is known."""

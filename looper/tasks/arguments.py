@@ -1,4 +1,4 @@
-"""A call's arguments, as the JSON object `{"args": [...], "kwargs": {...}}`."""
+"""A call's arguments, as the JSON object `{"args": [...], "kwargs": {...}}`, and its result."""
 
 import enum
 import functools
@@ -6,13 +6,16 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
+from looper import tracing
 from looper.errors import ConfigError, GiveUp
 from looper.tasks.registry import Task
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 100
+MAX_CALLS, MAX_TOTAL_BYTES = 100_000, 100_000_000
 
 # Python's default limit on reading an integer. The worker may have it even if the caller doesn't.
 _MAX_DIGITS = sys.int_info.default_max_str_digits
@@ -45,6 +48,53 @@ def pack(task: Task, args: object, kwargs: object) -> str:
     return text
 
 
+def with_producer(texts: list[str]) -> list[str]:
+    """Add the current span, if there is one, to each call's object."""
+    if not (headers := tracing.producer()):
+        return texts
+    return [f'{text[:-1]},"trace":{_encode(headers)}}}' for text in texts]
+
+
+def producer_in(text: str) -> dict[str, str]:
+    try:
+        return dict(_decode(text)["trace"])
+    except (ValueError, LookupError, TypeError):
+        return {}
+
+
+def pack_many(task: Task, calls: Iterable[object]) -> list[str]:
+    if isinstance(calls, str | bytes | dict) or not isinstance(calls, Iterable):
+        raise ConfigError(f"calls must be a list, as in [(1,), (2,)], not {type(calls).__name__}")
+    packed: list[str] = []
+    room = MAX_TOTAL_BYTES
+    for call in calls:
+        try:
+            text = pack(task, (), call) if isinstance(call, dict) else pack(task, call, {})
+        except ConfigError as error:
+            raise ConfigError(f"calls[{len(packed)}]: {error}") from None
+        packed.append(text)
+        if (room := room - len(text)) < 0 or len(packed) > MAX_CALLS:
+            raise ConfigError(
+                f"offload_many takes at most {MAX_CALLS:,} calls and {MAX_TOTAL_BYTES:,} bytes; "
+                "call it several times, with one Session or Connection to keep them together"
+            )
+    return packed
+
+
+def pack_result(value: object) -> str:
+    """The task has done its work, so a result that can't be kept must not have it run again."""
+    try:
+        fits = _room_after(value, MAX_BYTES, 0) >= 0
+    except ConfigError as error:
+        raise GiveUp(f"the task returned, but its result can't be kept: {error}") from None
+    if not fits or len(text := _encode(value)) > MAX_BYTES:
+        raise GiveUp(
+            f"the task returned, but its result takes over {MAX_BYTES:,} bytes as JSON; "
+            "store the data, and return its path or its id"
+        )
+    return text
+
+
 @functools.lru_cache(maxsize=1024)
 def _check_shape(task: Task, count: int, *names: str) -> None:
     task.signature.bind(*[None] * count, **dict.fromkeys(names))
@@ -59,7 +109,7 @@ def _room_after(value: object, room: int, depth: int) -> int:
     if type(value) is not list and type(value) is not tuple:
         return room - _least_length(value)
     if depth >= MAX_DEPTH:
-        raise ConfigError(f"a task's arguments contain themselves, or nest over {MAX_DEPTH} deep")
+        raise ConfigError(f"a task's values contain themselves, or nest over {MAX_DEPTH} deep")
     for item in value:
         if room < 0:
             break
@@ -81,7 +131,7 @@ def _least_length(value: object) -> int:
     if type(value) is str:
         if not value.isascii() and _SURROGATE_PAIR.search(value):
             raise ConfigError(
-                "JSON would join two surrogates in a task's arguments into one character; "
+                "JSON would join two surrogates in a task's text into one character; "
                 "pass text that is decoded in full"
             )
         return len(value) + 1
@@ -90,10 +140,10 @@ def _least_length(value: object) -> int:
             raise ConfigError(f"a worker can't read over {_MAX_DIGITS} digits; pass hex(number)")
     elif type(value) is float:
         if not math.isfinite(value):
-            raise ConfigError(f"a task's arguments must be JSON, which has no {value}; pass None")
+            raise ConfigError(f"a task's values must be JSON, which has no {value}; pass None")
     elif value is not None and type(value) is not bool:
         raise ConfigError(
-            f"a task's arguments must be JSON, which has no {type(value).__name__}; "
+            f"a task's values must be JSON, which has no {type(value).__name__}; "
             f"pass {_substitute(value)} instead"
         )
     return 1

@@ -70,6 +70,8 @@ def add(destination: Destination, task: Task, row: NewTask) -> int:
     if single_connection(url) or any(option.startswith("looper_") for option in url.query):
         raise ConfigError("via='at' starts a process that needs a database URL; pass one as db")
     url = dialect.anchored(url)
+    if destination.bind.dialect.is_async:
+        raise ConfigError("via='at' needs a blocking driver; pass such a URL or Engine as db")
     if not dialect.in_process:
         _check_reachable(destination, resolve(url).engine)
 

@@ -11,6 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from looper import log, threads
 from looper.db import tables
 from looper.db.borrowed import BorrowedConnection
+from looper.db.bridge import off_loop
 from looper.db.dialects import dialect_for
 from looper.db.errors import Busy, ErrorKind, reason
 from looper.db.pool import OwnPool
@@ -57,15 +58,16 @@ def provide(connection: Connection, engine: Engine | None = None, *, full: bool 
 
     Args:
         engine: The one that workers use, if the connection is not from it.
-        full: It needs the columns for a priority and a group.
+        full: It needs the columns that format 1 lacks.
     """
     engine = engine or connection.engine
     checked = engine.pool in _checked or single_connection(engine.url)
-    if not checked or missing(connection) or (full and not _is_full(connection)):
+    if not checked or missing(connection) or (full and not is_full(connection)):
         repair(connection, engine, full=full)
 
 
-def _is_full(connection: Connection) -> bool:
+def is_full(connection: Connection) -> bool:
+    """Whether the table has the columns that format 1 lacks."""
     columns = inspect(connection).get_columns(NAME, connection.schema_for_object(tasks))
     return {column["name"] for column in columns}.issuperset(tasks.c.keys())
 
@@ -103,7 +105,7 @@ def _repair_aside(connection: Connection, engine: Engine, full: bool) -> None:
     try:
         # Away from the request's context variables and thread, from which a listener may take a
         # tenant's schema that no worker looks in.
-        threads.start("looper-tables", contextvars.Context().run, as_a_worker).result()
+        off_loop(threads.start("looper-tables", contextvars.Context().run, as_a_worker).result)
     except (LooperError, DBAPIError):
         raise
     except Exception:

@@ -8,14 +8,17 @@ from sqlalchemy import URL, Connection, Engine, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, scoped_session
 
+from looper.db import bridge
 from looper.db.dialects import dialect_for
 from looper.db.errors import Busy, ErrorKind
 from looper.db.resolve import resolve, unwrap
 from looper.db.scope import Scope, session_of
+from looper.errors import ConfigError
 from looper.tasks import creation, direct
 from looper.tasks.schema import outbox
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Engine | Connection)
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,15 @@ class Destination:
 
     @classmethod
     def of(cls, db: object) -> "Destination":
+        db = bridge.synchronous(db)
         if isinstance(db, Connection | Engine):
-            return cls(db)
+            return cls(_usable(db))
         if isinstance(db, str | URL):
-            return cls(direct.seldom_pinged(resolve(db).engine))
+            engine = _usable(resolve(db).engine)
+            loop = bridge.running_loop() if engine.dialect.is_async else None
+            return cls(direct.seldom_pinged(engine, loop))
         found = unwrap(db)
-        bind = resolve(found, outbox)
+        bind = _usable(resolve(found, outbox))
         if isinstance(db, Session | scoped_session):
             return cls(db.connection(bind_arguments={"bind": bind}))
         # No one is known to commit a Session that a function or a sessionmaker made.
@@ -56,13 +62,14 @@ class Destination:
             joined.run(lambda connection: creation.provide(connection, own.bind.engine))
         return joined
 
-    def run(self, work: Callable[[Connection], T]) -> T:
+    def run(self, work: Callable[[Connection], T], *, as_one: bool = False) -> T:
+        """Without `as_one`, each statement of `work` must be able to stand alone."""
         if isinstance(self.bind, Connection):
             return work(_begun(self.bind))
         try:
             if self.scope is None:
-                return direct.commit(self.bind, work)
-            return self.scope.run(direct.commit, self.bind, work)
+                return direct.commit(self.bind, work, as_one)
+            return self.scope.run(direct.commit, self.bind, work, as_one)
         except DBAPIError as error:
             dialect = dialect_for(self.bind)
             if not dialect.in_process or dialect.error_kind(error) is not ErrorKind.BUSY:
@@ -71,6 +78,14 @@ class Destination:
                 "the database stayed locked, so nothing was stored or read; if this program has a "
                 "transaction open, pass its Session or Connection as db"
             ) from None
+
+
+def _usable(bind: B) -> B:
+    if bind.dialect.is_async and not bridge.can_await():
+        raise ConfigError(
+            "db has an async driver, so await the function of this name in looper.asyncio"
+        )
+    return bind
 
 
 def _begun(connection: Connection) -> Connection:

@@ -33,13 +33,17 @@ def transaction_on(connection: Connection) -> Transaction:
     return tx
 
 
-def commit(engine: Engine, work: Callable[[Connection], T]) -> T:
-    """Call `work`, each of whose statements must be able to stand alone, and commit."""
+def commit(engine: Engine, work: Callable[[Connection], T], as_one: bool) -> T:
+    """Call `work`, and commit: with `as_one` in one transaction, even on an autocommit engine."""
     if single_connection(engine.url):
         # Its one connection may be inside the application's transaction.
         return BorrowedConnection(engine).run(lambda tx: work(tx.connection))
     surroundings = scope.current()
     with engine.connect() as connection:
+        if as_one:
+            with dialect_for(engine).transaction_for_session(connection):
+                surroundings.announce_begin(connection)
+                return work(connection)
         # Listeners and options may select the schema or the role, for one transaction.
         if surroundings.is_listening(engine) or engine.get_execution_options() or engine.echo:
             with connection.begin():
@@ -50,8 +54,11 @@ def commit(engine: Engine, work: Callable[[Connection], T]) -> T:
 
 
 @functools.lru_cache(maxsize=64)
-def seldom_pinged(engine: Engine) -> Engine:
-    """Like an engine that Looper made from a URL, but it trusts a connection that just worked."""
+def seldom_pinged(engine: Engine, _loop: object) -> Engine:
+    """Like an engine that Looper made from a URL, but it trusts a connection that just worked.
+
+    Each event loop gets its own, as an async driver's connections work on only one.
+    """
     dialect = dialect_for(engine)
     if dialect.in_process:
         return engine

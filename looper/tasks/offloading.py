@@ -1,6 +1,6 @@
 """`offload`: have a call made later, by another process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 from uuid import UUID
@@ -57,20 +57,62 @@ def offload(
         raise ConfigError(f"key must be text, an integer or a UUID, not {type(key).__name__}")
     if via not in (None, "at"):
         raise ConfigError(f"via must be 'at' or None, not {via!r}")
-    row = NewTask(
-        name=task.name,
-        arguments=arguments.pack(task, args, {} if kwargs is None else kwargs),
-        key_lock=None if key is None else lock_for(task.name, str(key)),
-        at=_moment(at, delay),
-        delay=_seconds(delay),
-        priority=_priority(priority),
-        group_name=None if group is None else _group_name(group),
-    )
+    packed = arguments.pack(task, args, {} if kwargs is None else kwargs)
+    (packed,) = arguments.with_producer([packed])
+    key_lock = None if key is None else lock_for(task.name, str(key))
+    row = new_task(task.name, packed, key_lock, at, delay, priority, group)
     unix_at.refuse_while_importing()
     destination = Destination.joining(db)
     if via:
         return unix_at.add(destination, task, row)
     return destination.run(lambda connection: store.add(connection, row))
+
+
+def offload_many(
+    db: Database,
+    function: Callable[..., Any],
+    calls: Iterable[Sequence[Any] | dict[str, Any]],
+    *,
+    at: datetime | None = None,
+    delay: Duration | None = None,
+    priority: int = 0,
+    group: str | int | UUID | None = None,
+) -> list[int]:
+    """Store many calls of one function, all or none, and return their ids in order.
+
+    Args:
+        db: As for `offload`, as are the options.
+        function: A function marked `@task`.
+        calls: For each, a tuple of positional arguments or a dict of keyword arguments. At most
+            100,000 calls, and 100,000,000 bytes of JSON.
+        at: For all of them, as are the options below.
+        delay: Not before this long from now.
+        priority: A higher one goes first.
+        group: Groups take turns.
+    """
+    task = task_of(function)
+    like = new_task(task.name, "", None, at, delay, priority, group)
+    packed = arguments.with_producer(arguments.pack_many(task, calls))
+    unix_at.refuse_while_importing()
+    if not packed:
+        return []
+    destination = Destination.joining(db)
+    return destination.run(lambda each: store.add_many(each, like, packed), as_one=True)
+
+
+def new_task(
+    name: str,
+    packed: str,
+    key_lock: str | None = None,
+    at: object = None,
+    delay: object = None,
+    priority: object = 0,
+    group: object = None,
+) -> NewTask:
+    """Check the options."""
+    group_name = None if group is None else _group_name(group)
+    when = _moment(at, delay), _seconds(delay)
+    return NewTask(name, packed, key_lock, *when, _priority(priority), group_name)
 
 
 def _priority(priority: object) -> int:

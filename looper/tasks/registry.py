@@ -38,6 +38,7 @@ class Task:
     signature: inspect.Signature
     retries: Spec[Any]
     timeout: float | None
+    keep_result: bool
 
     @property
     def name(self) -> str:
@@ -53,6 +54,7 @@ def task(
     max_attempts: int = 25,
     backoff: Backoff | None = None,
     timeout: Duration | None = None,
+    keep_result: bool = False,
 ) -> Callable[[F], F]: ...
 def task(
     function: F | None = None,
@@ -62,6 +64,7 @@ def task(
     max_attempts: int = 25,
     backoff: Backoff | None = None,
     timeout: Duration | None = None,
+    keep_result: bool = False,
 ) -> F | Callable[[F], F]:
     """Mark a function or `async def` as one that `offload` may run. It can still be called.
 
@@ -72,19 +75,20 @@ def task(
         max_attempts: How often it is tried before it is parked.
         backoff: The waits between attempts. By default they double from 5 s to 6 hours.
         timeout: In place of the worker's `timeout`.
+        keep_result: Store what it returns, for `task_status`: at most 1,000,000 bytes of JSON.
     """
     retries = Spec(schema.tasks, timezone="UTC", max_attempts=max_attempts, backoff=backoff)
     seconds = None if timeout is None else options.seconds("timeout", timeout, least=0.001)
 
     def mark(function: F) -> F:
-        _register(function, name, retries, seconds)
+        _register(function, name, retries, seconds, keep_result)
         return function
 
     return mark if function is None else mark(function)
 
 
 def _register(
-    function: object, name: str | None, retries: Spec[Any], timeout: float | None
+    function: object, name: str | None, retries: Spec[Any], timeout: float | None, keep_result: bool
 ) -> None:
     if not isinstance(function, FunctionType):
         raise ConfigError(
@@ -103,6 +107,7 @@ def _register(
         signature=_signature(function),
         retries=retries,
         timeout=timeout,
+        keep_result=keep_result,
     )
     schema.check_name("a task's name", entry.name)
     for each in entry.names:

@@ -30,6 +30,8 @@ from looper.outbox import Outbox
 NAME = "looper_tasks"
 MAX_NAME = 200
 JOB_PREFIX = "schedule:"  # begins the name of a row that a Scheduler keeps
+DJANGO_PREFIX = "django:"  # and of one from `django.tasks`
+CANCELLED = '{"cancelled":true}'  # the `arguments` of a task that `cancel` has finished
 
 _MYSQL = ("mysql", "mariadb")
 _Time = DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *_MYSQL)  # in UTC
@@ -56,7 +58,7 @@ def declare_tasks(metadata: MetaData, *, flow: bool = False) -> Table:
 
 
 def _declare(metadata: MetaData, *, full: bool) -> Table:
-    """Without `full`, as in format 1, which serves until a task has a priority or a group."""
+    """Without `full`, as in format 1, which serves until a task needs a later column."""
 
     def index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
         partial: dict[str, Any] = {"postgresql_where": text(where), "sqlite_where": text(where)}
@@ -66,6 +68,7 @@ def _declare(metadata: MetaData, *, full: bool) -> Table:
     later: list[SchemaItem] = [
         Column("priority", Integer, nullable=False, server_default="0"),
         Column("group_name", exact),
+        Column("result", Text().with_variant(mysql.MEDIUMTEXT(), *_MYSQL)),  # JSON in ASCII
         # They show a worker that either is in use. It then makes the indexes that claims need.
         index("priority", "priority", where="priority <> 0"),
         index("group", "group_name", where="group_name IS NOT NULL"),
@@ -93,18 +96,16 @@ def _declare(metadata: MetaData, *, full: bool) -> Table:
     )
 
 
+def part_of_tasks(*names: str) -> Table:
+    columns = (Column(c.name, c.type, primary_key=c.primary_key) for c in tasks.c[names])
+    return Table(NAME, MetaData(), *columns)
+
+
 tasks = declare_tasks(MetaData())
 outbox: Outbox[UserRow] = Outbox(tasks, timezone="UTC")
 ledger = outbox.ledger(tasks.metadata)
 # What a worker loads. Decoding the three times would take longer than running a quick task.
-calls = Table(
-    NAME,
-    MetaData(),
-    *(
-        Column(c.name, c.type, primary_key=c.primary_key)
-        for c in tasks.c["id", "name", "arguments"]
-    ),
-)
+calls = part_of_tasks("id", "name", "arguments")
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from typing import Protocol
 from looper.control import Control
 from looper.db.resolve import Source
 from looper.db.types import UserRow, Value
+from looper.delivery.attempt import current
 from looper.errors import GiveUp
 
 
@@ -30,24 +31,30 @@ class Handler:
     timeout: Callable[[UserRow], float | None] | None  # for a row; None if no row has one
     batch_size: int = 0  # if `deliver` takes a list of rows
     source: Source | None = None
+    traced: bool = False
 
     def call(self, row: UserRow, control: Control) -> None:
         """Deliver on this thread. What the handler leaves to await goes to the event loop."""
         if self.source:
             self.source.before_attempt()
-        if self.context is None:
+        if self.context is None and not self.traced:
             if (result := self.deliver(row)) is not None:
                 self._wait_for(result, row, control)
         else:
-            with self.context():
+            with self.context() if self.context else contextlib.nullcontext(), self._span():
                 self._wait_for(self.deliver(row), row, control)
+
+    def _span(self) -> contextlib.AbstractContextManager[None]:
+        """Inside the `context`, which may have chosen its parent."""
+        attempt = current.get()
+        return attempt.traced() if self.traced and attempt else contextlib.nullcontext()
 
     def _wait_for(self, result: Value, row: UserRow, control: Control) -> None:
         if _unfinished(result):
             control.call(self._finish_in_time, result, row)
 
     async def call_async(self, row: UserRow) -> None:
-        if self.context is None and self.timeout is None:
+        if self.context is None and self.timeout is None and not self.traced:
             if self.source:
                 await self.source.before_async_attempt()
             if (result := await self.deliver(row)) is not None:
@@ -59,6 +66,7 @@ class Handler:
                 await stack.enter_async_context(context)
             else:
                 stack.enter_context(context)
+            stack.enter_context(self._span())
             await self._finish_in_time(self.deliver(row), row)
 
     async def _finish_in_time(self, result: Value, row: UserRow) -> None:

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from sqlalchemy.exc import DBAPIError
 
-from looper import forks, log, options
+from looper import forks, log, options, tracing
+from looper.aio import EventLoop
 from looper.control import Details, control_of
+from looper.db import bridge
 from looper.db.errors import Busy
 from looper.db.outage import Outage
 from looper.db.pool import OwnPool
-from looper.db.resolve import single_connection, source_of
+from looper.db.resolve import single_connection
 from looper.db.transaction import ORDINARY, Deadline
 from looper.db.wakeups import Wakeups
 from looper.delivery.holder import Counts, Holder
@@ -65,7 +67,7 @@ class Run:
                 "a Worker's threads can't share an in-memory SQLite database; "
                 "use a file or, in a test, looper.testing.drain(worker)"
             )
-        self._handler = replace(handler, source=source_of(bind.engine))
+        self._handler = settings.on_database(worker, handler, bind.engine)
         self._pool = OwnPool(bind.engine, self._outbox.lease, settings.finder_of(worker))
         self._sleep = options.seconds("sleep", worker.sleep)
         self._label = str(getattr(self._outbox.table, "__name__", self._outbox.table))
@@ -86,11 +88,14 @@ class Run:
         worker, control, parts = self._worker, self._control, self._parts
         opening = replace(self._deadline, lock_wait=5)
         worker._prepare(self._pool, opening)
+        self._handler = replace(self._handler, traced=tracing.is_set_up())  # perhaps by `on_start`
         events = WorkerEvents(self._handler, control)
         self._outbox = settings.outbox_of(worker)  # what it has found may bear on the options
         holder = Holder(self._pool, self._outbox, events, outage=self._outage, deadline=opening)
         self._holder = holder
         parts.callback(self._pool.close)
+        if self._pool.engine.dialect.is_async:
+            self._settle_on(control.aio())
         parts.callback(events.close)
         parts.callback(holder.leases.let_lapse)
         parts.callback(holder.flush)
@@ -105,6 +110,13 @@ class Run:
         parts.callback(self._dispatcher.close)
         control.before_pause = self._dispatcher.take_back
         return 0
+
+    def _settle_on(self, event_loop: EventLoop) -> None:
+        """Keep `claim.session` to connections that work on the handlers' event loop."""
+        bridge.home.set(event_loop.loop)  # the runner keeps this for each row
+        if not event_loop.lent:
+            self._pool.session_pool = pool = bridge.LoopPool(event_loop.loop)
+            self._parts.callback(pool.close)
 
     def _watch_timeouts(self, runner: Runner) -> None:
         if supervision.current:

@@ -5,13 +5,14 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from sqlalchemy import Connection, Engine
 
 from looper import log, options, spelling
 from looper.control import Details, control_of
-from looper.db.resolve import resolve, unwrap
+from looper.db.resolve import resolve, source_of, unwrap
 from looper.db.scope import Scope, session_of
 from looper.db.transaction import Deadline, Transaction
 from looper.db.transactor import Transactor
@@ -55,6 +56,7 @@ class WorkerBase(Looper):
     context: Value = None
     stop_timeout: Duration | None = None
     batch_size: int | None = None
+    atomic: bool = False
 
     def _spellings(self) -> dict[str, str]:
         return {name: name for name in _TABLE_OPTIONS} | super()._spellings()
@@ -181,6 +183,22 @@ def handler_of(worker: WorkerBase) -> Handler:
             control_of(worker).abort(leaving)
 
     return Handler(deliver, on_failure, worker._handler_context(), worker._timeouts(), batch_size)
+
+
+def on_database(worker: WorkerBase, handler: Handler, engine: Engine) -> Handler:
+    """The handler, with what the framework that owns the database does around it."""
+    handler = replace(handler, source=source_of(engine))
+    # A worker may have its own use for the name.
+    if worker.atomic is not True or spelling.is_used(worker, "atomic"):
+        return handler
+    if handler.source is None:
+        raise ConfigError(
+            "atomic is for Django's ORM, with db = looper.django.database(); "
+            "with SQLAlchemy, write through current_claim().session"
+        )
+    if is_async(handler.deliver):
+        raise ConfigError("Django has no async transactions; with atomic, use a plain handler")
+    return replace(handler, deliver=handler.source.atomically(handler.deliver, engine))
 
 
 def _handlers_name(worker: WorkerBase) -> tuple[str, int]:

@@ -100,7 +100,7 @@ def check(db, shape, folder, bodies, edits, faults):
         if key in parked and body not in ("poison", "fatal"):
             deaths = [run for run in its if any(_ended(run, fault) for fault in faults)]
             if "process died" not in parked[key] or len(deaths) < 2:
-                broken.append(f"row {key} ({body}) was parked through no fault of its own")
+                broken.append(f"row {key} ({body}) was parked unjustly: {parked[key]}")
         due = int(body == "effect" and key in delivered)
         allowed = (0, 1) if withdrawn else (1, 2) if due and edit == "postpone" else (due,)
         if effects[key] not in allowed:

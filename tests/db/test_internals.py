@@ -1,15 +1,19 @@
 """Canaries: each fails if a dependency changes something that it never documented."""
 
+import asyncio
 import socket
 import warnings
 
 import pytest
 from sqlalchemy import event, inspect, text
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 from looper import Worker, next_for_delivery
 from looper.db import internals
 from looper.db.dialects import dialect_for
+from looper.db.dialects.sqlite.drivers import with_sqlite3
+from tests.asyncio.conftest import async_url
 from tests.support import LazyMailing, Mailing
 
 on_one_database = pytest.mark.only("sqlite")
@@ -67,7 +71,7 @@ def test_attaching_a_lazy_row_begins_no_transaction(db):
 @pytest.mark.only("postgresql", "mariadb")
 def test_the_drivers_socket_can_be_found(db):
     with db.engine.connect() as connection:
-        descriptor = dialect_for(db.engine).socket(connection.connection.dbapi_connection)
+        descriptor = dialect_for(db.engine).socket(connection)
         with socket.socket(fileno=socket.dup(descriptor)) as copy:
             assert copy.getpeername()[1] == db.server.port
 
@@ -91,3 +95,25 @@ def test_a_session_sets_the_same_flag_while_it_flushes(db):
         with internals.as_if_flushing(session):
             flags.append(session._flushing)
         assert flags == [True, True] and session._flushing is False
+
+
+def test_an_async_drivers_socket_or_sqlite3_connection_can_be_found(db):
+    engine = create_async_engine(async_url(db.url))
+
+    def look(connection):
+        assert internals.in_greenlet()
+        if db.kind == "sqlite":
+            assert with_sqlite3(connection, lambda own: own.execute("SELECT 7").fetchall()) == [
+                (7,)
+            ]
+            return
+        descriptor = dialect_for(connection.engine).socket(connection)
+        with socket.socket(fileno=socket.dup(descriptor)) as copy:
+            assert copy.getpeername()[1] == db.server.port
+
+    async def main():
+        async with engine.connect() as connection:
+            await connection.run_sync(look)
+        await engine.dispose()
+
+    asyncio.run(main())

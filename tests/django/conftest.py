@@ -3,10 +3,12 @@
 import sys
 import textwrap
 
+import django
 import pytest
 from sqlalchemy import make_url
 
-collect_ignore = ["mail", "project"]
+# `.ci/run` has a second environment, with Django 6.
+collect_ignore = ["mail", "project", *(["test_backend.py"] if django.VERSION < (6,) else [])]
 collect_ignore_glob = ["test_*.py"] if sys.platform == "win32" else []
 
 PRELUDE = """

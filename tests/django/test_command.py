@@ -331,3 +331,8 @@ def test_call_command_starts_a_daemon_and_leaves_its_caller_alone(manage, comman
     assert eventually((tmp_path / "out").read_text) == "mail True\n"
     assert (tmp_path / "runs").read_text() == "ran\n"
     assert "probe:Command: stopped" in manage("probe", "stop").ends()
+
+
+def test_help_lists_every_verb(manage):
+    assert "pause,resume,drain,table}" in manage("mailer", "--help").ends()
+    assert "drain" not in manage("linkconsumer", "--help").ends()

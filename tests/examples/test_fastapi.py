@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from tests.asyncio.conftest import async_url
 from tests.examples.support import never_reuses_keys
 from tests.servers import free_port
 from tests.support import eventually
@@ -68,7 +69,7 @@ def subscriber():
 def serve(empty, copy, spawn, subscriber):
     copy("examples/fastapi_webhooks")
     env = {
-        "DATABASE_URL": str(empty.url),
+        "DATABASE_URL": str(async_url(empty.url)),
         "SUBSCRIBER_URL": f"http://127.0.0.1:{subscriber.server_port}/hook",
         "NO_PROXY": "127.0.0.1",
     }
@@ -141,3 +142,11 @@ def test_the_app_shares_its_client_and_answers_while_the_database_hangs(serve, e
     eventually(lambda: not empty.column("SELECT id FROM webhooks WHERE delivered_at IS NULL"))
     server.send_signal(signal.SIGINT)
     assert "Application shutdown complete" in server.ends()
+
+
+def test_its_own_test_passes_and_leaves_nothing_behind(empty, copy, spawn):
+    copy("examples/fastapi_webhooks")
+    env = {"DATABASE_URL": str(async_url(empty.url))}
+    spawn([sys.executable, "app.py"], env=env).ends()
+    assert "1 passed" in spawn([sys.executable, "-m", "pytest", "test_app.py"], env=env).ends()
+    assert empty.column("SELECT id FROM webhooks") == []

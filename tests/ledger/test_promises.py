@@ -363,7 +363,7 @@ def test_a_row_that_cannot_be_decoded_fails_alone(db, logs, fault):
     good, bad = {"json": ("1", "{private"), "enum": ("red", "private")}.get(fault, (None, None))
     if fault == "date":
         good = "2020-01-01 00:00:00"
-        bad = db.pick(sqlite="2020-02-30 private", postgresql="infinity")
+        bad = db.pick(sqlite="2020-02-30 private", postgresql="10000-01-01")
         if db.mysql:  # the drivers hand over a zero date as it is
             kind, bad = Enum(enum.Enum("Day", [good])), "private"
     stored = "TIMESTAMP" if (fault, db.kind) == ("date", "postgresql") else "TEXT"

@@ -4,8 +4,7 @@ import enum
 import sys
 
 import pytest
-from sqlalchemy import Column, Enum, Integer, MetaData, Table, create_engine, make_url
-from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy import Column, Enum, Integer, MetaData, Table, make_url
 from sqlalchemy.orm import Session
 
 from looper import Backoff, ConfigError, Flag, Outbox, Postpone, Worker, next_for_delivery
@@ -80,7 +79,7 @@ def test_a_table_without_transactions(db):
         ("postgresql://me:hunter2", "not a database URL"),
         ("postgresql://me:x@hunter2@127.0.0.1/app", "%40"),
         ("oracle://me:hunter2@127.0.0.1/app", "not 'oracle'"),
-        ("postgresql+asyncpg://me:hunter2@127.0.0.1/app", r"postgresql\+psycopg://"),
+        ("postgresql+pg8000://me:hunter2@127.0.0.1/app", r"postgresql\+psycopg://"),
         ("sqlite://", "looper.testing"),
         (42, "db must be"),
         (Session(), "no engine"),
@@ -93,11 +92,6 @@ def test_a_bad_url(url, words):
 def test_a_missing_driver(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymysql", None)
     refused("mysql://me@127.0.0.1:1/app", "mailings", "pip install 'pymysql\\[rsa]'")
-
-
-def test_an_async_engine_is_refused_with_the_line_to_write():
-    engine = AsyncEngine(create_engine("postgresql+psycopg_async://127.0.0.1:1/app"))
-    refused(engine, "mailings", r"db=async_engine.url.set\(drivername='postgresql\+psycopg'\)")
 
 
 @pytest.mark.parametrize(

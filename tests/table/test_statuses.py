@@ -129,7 +129,7 @@ def test_a_row_whose_process_died_after_writing_failed_is_parked(mails, spawn):
     spawn(script, mails.url).ends()
     sent = []
     with Worker(mails.engine, outbox(), deliver=lambda row: sent.append(row.id)).background():
-        (failure,) = eventually(lambda: outbox().failed(mails.engine))
+        (failure,) = eventually(lambda: sent and outbox().failed(mails.engine))
     assert (sent, failure.key, failure.parked, "died" in failure.error) == ([2], 1, True, True)
 
 

@@ -223,7 +223,8 @@ def child_settings(settings: Settings, number: int) -> Settings:
 
 
 def _memory() -> IO[bytes]:
-    if sys.platform == "linux":  # where a full disk can't fail a write to it
+    # A full disk can't fail a write to it. Some builds for Linux lack it, such as conda-forge's.
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
         return open(os.memfd_create("looper"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 

@@ -29,7 +29,7 @@ from looper.db.dialects.base.tasks import TaskOps
 from looper.db.errors import ErrorKind
 from looper.db.times import EpochTimes, TimeColumn
 from looper.db.transaction import driver_of, escape, raise_wrapped
-from looper.db.types import DriverObject, UserColumn
+from looper.db.types import UserColumn
 from looper.errors import ConfigError
 
 
@@ -67,6 +67,7 @@ class Dialect(abc.ABC):
     text_times: ClassVar[type[TimeColumn]]
     watcher: ClassVar[type[Watcher] | None] = None
     clock: ClassVar[str]  # the database's time, in seconds since 1970
+    given_clock: ClassVar[str] = ":clock"  # this process's, in its place
     connections: ClassVar[int] = 4  # that are worth using at once
     quick_claim: ClassVar[int] = 2000  # about how many rows a claim takes in 25 ms
     in_process: ClassVar[bool] = False  # there is no server
@@ -107,9 +108,13 @@ class Dialect(abc.ABC):
         Returns whether the settings outlast the transaction. It may raise the driver's errors.
         """
 
-    def socket(self, driver: DriverObject) -> int | None:
+    def connect_errors(self) -> tuple[type[Exception], ...]:
+        """What the driver raises when it can't connect."""
+        return (self.engine.dialect.loaded_dbapi.Error,)
+
+    @abc.abstractmethod
+    def socket(self, connection: Connection) -> int | None:
         """The descriptor to shut down when the server has gone silent."""
-        return int(driver.fileno())
 
     def after_begin(self, connection: Connection) -> None:  # noqa: B027
         """Called on Looper's own connection, once the application's listeners have run."""
@@ -117,7 +122,7 @@ class Dialect(abc.ABC):
     def begin_writing(self, connection: Connection) -> None:  # noqa: B027
         """Take the write lock, where there is only one."""
 
-    def commit(self, driver: DriverObject, commit: Callable[[], None], *, urgent: bool) -> None:
+    def commit(self, connection: Connection, commit: Callable[[], None], *, urgent: bool) -> None:
         """Call `commit`, which ends a transaction on Looper's own connection."""
         commit()
 
@@ -127,6 +132,7 @@ class Dialect(abc.ABC):
     @contextlib.contextmanager
     def transaction_for_session(self, connection: Connection) -> Iterator[None]:
         """Have all that happens on the application's connection be one transaction."""
+        self.adopt(connection)
         # Under a stricter level the renewals would clash with the mark, and under autocommit
         # there would be no transaction to share.
         connection.execution_options(isolation_level="READ COMMITTED")

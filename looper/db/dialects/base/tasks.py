@@ -5,6 +5,7 @@ They mostly run on a connection of the application's, inside its transaction.
 
 import abc
 import contextlib
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -45,11 +46,17 @@ class Inserted(NamedTuple):
 
 
 class TaskOps(abc.ABC):
-    """`table` is always a name that is ready for SQL."""
+    """`table` and `ledger` are always names that are ready for SQL."""
+
+    most_at_once = 100_000  # for `insert_tasks`
 
     @abc.abstractmethod
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
         """The database's present, in the form of the table's times."""
+
+    @abc.abstractmethod
+    def now_sql(self) -> str:
+        """The same, as text."""
 
     @abc.abstractmethod
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
@@ -58,6 +65,25 @@ class TaskOps(abc.ABC):
         A delay runs on the database's clock, as claims do. A task that is due at once is due on
         this machine's clock too, which `looper.testing.drain` goes by.
         """
+
+    @abc.abstractmethod
+    def insert_tasks(
+        self, tx: Transaction, table: str, like: NewTask, arguments: Sequence[str]
+    ) -> Sequence[int]:
+        """Insert tasks that differ only in their arguments, and have no key. Returns their ids."""
+
+    def locking(self, tx: Transaction, query: str) -> str:
+        """The query, made to lock its rows and to read them as they are now."""
+        return f"{query} FOR UPDATE"
+
+    def writing(self, tx: Transaction, statement: str) -> str:
+        """The statement, made able to write a row that is newer than the caller's snapshot."""
+        return statement
+
+    def lock_entry(self, tx: Transaction, ledger: str, task_id: int) -> None:
+        """Lock a task's entry, or make a blank one. A read could miss it, or lock the whole gap."""
+        sql = f"{blank_entry(ledger)} ON CONFLICT (key_1) DO UPDATE SET key_1 = excluded.key_1"
+        tx.count(sql, {"id": task_id})
 
     def is_finished(self, tx: Transaction, table: str, task_id: int) -> bool:
         """Whether the task that `insert_task` gave is done, whatever the caller's snapshot says."""
@@ -69,7 +95,8 @@ class TaskOps(abc.ABC):
         return bool(tx.rows(query, {"id": task_id, "until": until}))
 
     def free_key(self, tx: Transaction, table: str, task_id: int) -> None:
-        tx.count(f"UPDATE {table} SET key_lock = NULL WHERE id = :id", {"id": task_id})
+        update = f"UPDATE {table} SET key_lock = NULL WHERE id = :id"
+        tx.count(self.writing(tx, update), {"id": task_id})
 
     def committing(self, connection: Connection) -> contextlib.AbstractContextManager[object]:
         """The quickest way to have statements committed, each of which can stand alone."""
@@ -91,17 +118,25 @@ class TaskOps(abc.ABC):
         return contextlib.nullcontext()
 
 
-def insert_sql(table: str, now: str, due: str, task: NewTask) -> str:
-    columns = "name, arguments, created_at, scheduled_at"
-    values = f":name, :arguments, {now}, {due}"
+def insert_sql(
+    table: str, now: str, due: str, task: NewTask, arguments: Sequence[str] = (":arguments",)
+) -> str:
+    """With a row for each expression in `arguments`."""
+    columns, values = "name, created_at, scheduled_at", f":name, {now}, {due}"
     if task.key_lock is not None:
         columns, values = f"{columns}, key_lock", f"{values}, :key_lock"
     if task.has_flow:
         columns, values = f"{columns}, priority, group_name", f"{values}, :priority, :group_name"
-    return f"INSERT INTO {table} ({columns}) VALUES ({values})"
+    rows = ", ".join(f"({each}, {values})" for each in arguments)
+    return f"INSERT INTO {table} (arguments, {columns}) VALUES {rows}"
 
 
-def insert_params(task: NewTask, now: str, at: str | None) -> Params:
+def blank_entry(ledger: str) -> str:
+    columns = "key_1, held_until, attempts, flagged, deaths, replaced, seen, digest"
+    return f"INSERT INTO {ledger} ({columns}) VALUES (:id, 0, 0, 0, 0, 0, 0, '')"
+
+
+def insert_params(task: NewTask, now: str | datetime, at: str | datetime | None) -> Params:
     return {
         "name": task.name,
         "arguments": task.arguments,

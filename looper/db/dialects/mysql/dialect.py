@@ -1,7 +1,9 @@
 """Connections to MariaDB and MySQL, and their errors."""
 
+import functools
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
@@ -29,7 +31,11 @@ _KINDS = {
 
 
 class MySQL(Dialect):
-    drivers: ClassVar = {"pymysql": "pymysql[rsa]", "mysqldb": "mysqlclient"}
+    drivers: ClassVar = {
+        "pymysql": "pymysql[rsa]",
+        "mysqldb": "mysqlclient",
+        "aiomysql": "aiomysql",
+    }
     usual_driver = "mysql+pymysql"
     keys = MySQLKeys
     ops: ClassVar[type[MySQLOps]] = MySQLOps
@@ -46,6 +52,7 @@ class MySQL(Dialect):
 
     def configure(self, connection: Connection, patience: float) -> bool:
         self._check_driver(connection)
+        self.adopt(connection)
         settings = self._own_settings(math.ceil(patience))
         driver_of(connection).autocommit(False)
         cursor = cursor_of(connection)
@@ -74,9 +81,17 @@ class MySQL(Dialect):
         # A sort fails unless fifteen whole rows fit in its buffer, which grows only as needed.
         return f"sort_buffer_size = 268435456, wait_timeout = {idle_seconds}"
 
-    def socket(self, driver: DriverObject) -> int | None:
-        # PyMySQL has no public way to its socket. `tests/db/test_internals.py` has the canary.
-        owner: DriverObject = getattr(driver, "_sock", driver)
+    def adopt(self, connection: Connection) -> None:
+        own: DriverObject = connection.connection.driver_connection
+        if self.engine.driver == "aiomysql" and "escape" not in vars(own):
+            own.escape = functools.partial(_escape_lists, weakref.proxy(own), type(own).escape)
+
+    def socket(self, connection: Connection) -> int | None:
+        # Only mysqlclient has a public way to it. `tests/db/test_internals.py` has the canary.
+        own: DriverObject = connection.connection.driver_connection
+        if self.engine.driver == "aiomysql":
+            return int(own._writer.get_extra_info("socket").fileno())
+        owner: DriverObject = getattr(own, "_sock", own)
         return int(owner.fileno())
 
     def error_kind(self, error: DBAPIError) -> ErrorKind:
@@ -120,3 +135,10 @@ class MariaDB(MySQL):
         self.require("MariaDB", (10, 6))
         # From 1,000 keys it would turn an IN list into a join, and scan the table.
         return f"in_predicate_conversion_threshold = 0, idle_transaction_timeout = {idle_seconds}"
+
+
+def _escape_lists(own: DriverObject, escape: Callable[..., str], value: object) -> str:
+    """aiomysql can't write a tuple as (a, b, ...), which the other drivers do, nor bytes in one."""
+    if isinstance(value, tuple):
+        return f"({','.join(_escape_lists(own, escape, each) for each in value)})"
+    return f"_binary X'{value.hex()}'" if isinstance(value, bytes) else escape(own, value)

@@ -178,7 +178,8 @@ class MariaDBOps(MySQLOps):
 
 
 def _may_have_warned(tx: Transaction) -> bool:
-    if tx.listened_to:  # the statement went through another cursor
+    # The statement went through another cursor, or the driver keeps the count to itself.
+    if tx.listened_to or tx.connection.dialect.is_async:
         return True
     if tx.connection.dialect.driver == "pymysql":
         return bool(cursor_of(tx.connection).warning_count)

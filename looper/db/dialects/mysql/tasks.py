@@ -1,5 +1,6 @@
 """`looper_tasks` on MariaDB and MySQL."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from sqlalchemy import ColumnElement, literal_column
@@ -10,6 +11,7 @@ from looper.db.dialects.base.tasks import (
     Inserted,
     NewTask,
     TaskOps,
+    blank_entry,
     insert_params,
     insert_sql,
     run_insert,
@@ -24,54 +26,73 @@ _TABLE_TOO_NEW = 1412
 
 
 class MySQLTasks(TaskOps):
+    most_at_once = 250
+
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
         return literal_column(_NOW, kind)
 
+    def now_sql(self) -> str:
+        return _NOW
+
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
-        if task.at:
-            due = ":at"
-        elif task.delay:
-            due = f"timestampadd(MICROSECOND, :delay * 1e6, {_NOW})"
-        else:
-            due = f"least({_NOW}, :now)"
-        sql = insert_sql(table, _NOW, due, task)
+        sql = insert_sql(table, _NOW, _due(task), task)
         if task.key_lock is not None:
-            sql = self.on_latest_rows(tx, f"{sql} ON DUPLICATE KEY UPDATE id = last_insert_id(id)")
-        at = without_zone(task.at) if task.at else None
-        params = insert_params(task, without_zone(datetime.now(UTC)), at)
+            sql = self.writing(tx, f"{sql} ON DUPLICATE KEY UPDATE id = last_insert_id(id)")
         # Whether a twin counts as a written row depends on how the driver has connected.
-        return Inserted(run_insert(tx, sql, params).last_id, new=task.key_lock is None)
+        return Inserted(run_insert(tx, sql, _params(task)).last_id, new=task.key_lock is None)
+
+    def insert_tasks(
+        self, tx: Transaction, table: str, like: NewTask, arguments: Sequence[str]
+    ) -> Sequence[int]:
+        named = {f"arguments_{n}": each for n, each in enumerate(arguments)}
+        sql = insert_sql(table, _NOW, _due(like), like, [f":{name}" for name in named])
+        first = run_insert(tx, sql, _params(like) | named).last_id
+        # A list of values takes its ids all at once. In a cluster, they go up by more than 1.
+        step = tx.scalar("SELECT @@auto_increment_increment")
+        return range(first, first + step * len(arguments), step)
+
+    def locking(self, tx: Transaction, query: str) -> str:
+        return self.writing(tx, f"{query} FOR UPDATE")
+
+    def lock_entry(self, tx: Transaction, ledger: str, task_id: int) -> None:
+        sql = f"{blank_entry(ledger)} ON DUPLICATE KEY UPDATE key_1 = key_1"
+        tx.count(self.writing(tx, sql), {"id": task_id})
 
     def is_finished(self, tx: Transaction, table: str, task_id: int) -> bool:
         # A locking read, since the row may be newer than the caller's snapshot.
-        query = f"SELECT 1 FROM {table} WHERE id = :id AND delivered_at IS NOT NULL FOR UPDATE"
-        return _finds(tx, self.on_latest_rows(tx, query), {"id": task_id})
+        query = f"SELECT 1 FROM {table} WHERE id = :id AND delivered_at IS NOT NULL"
+        return _finds(tx, self.locking(tx, query), {"id": task_id})
 
     def is_held_until(self, tx: Transaction, ledger: str, task_id: int, until: float) -> bool:
         query = f"SELECT 1 FROM {ledger} WHERE key_1 = :id AND held_until >= :until"
         return _finds(tx, query, {"id": task_id, "until": until})
 
-    def free_key(self, tx: Transaction, table: str, task_id: int) -> None:
-        update = f"UPDATE {table} SET key_lock = NULL WHERE id = :id"
-        tx.count(self.on_latest_rows(tx, update), {"id": task_id})
-
     def searched_schemas(self, tx: Transaction) -> list[str]:
         return [tx.scalar("SELECT database()")]
 
-    def on_latest_rows(self, tx: Transaction, sql: str) -> str:
-        """The statement, made able to lock a row that has changed since the caller's snapshot."""
-        return sql
-
 
 class MariaDBTasks(MySQLTasks):
-    def on_latest_rows(self, tx: Transaction, sql: str) -> str:
+    def writing(self, tx: Transaction, statement: str) -> str:
         # With this setting, which older servers lack, it would roll back the caller's transaction.
         setting, info = "innodb_snapshot_isolation", tx.connection.info
         if "looper_snapshot_isolation" not in info:
             info["looper_snapshot_isolation"] = bool(tx.rows(f"SHOW VARIABLES LIKE '{setting}'"))
         if info["looper_snapshot_isolation"]:
-            return f"SET STATEMENT {setting} = OFF FOR {sql}"
-        return sql
+            return f"SET STATEMENT {setting} = OFF FOR {statement}"
+        return statement
+
+
+def _due(task: NewTask) -> str:
+    if task.at:
+        return ":at"
+    if task.delay:
+        return f"timestampadd(MICROSECOND, :delay * 1e6, {_NOW})"
+    return f"least({_NOW}, :now)"
+
+
+def _params(task: NewTask) -> Params:
+    at = without_zone(task.at) if task.at else None
+    return insert_params(task, without_zone(datetime.now(UTC)), at)
 
 
 def _finds(tx: Transaction, query: str, params: Params) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import selectors
+import time
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -11,12 +12,13 @@ from sqlalchemy.exc import DBAPIError
 
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.postgresql.catalog import PostgreSQLCatalog
+from looper.db.dialects.postgresql.drivers import driver_for
 from looper.db.dialects.postgresql.flow import PostgreSQLFlowOps
 from looper.db.dialects.postgresql.ops import PostgreSQLKeys, PostgreSQLOps
 from looper.db.dialects.postgresql.tasks import PostgreSQLTasks
 from looper.db.dialects.postgresql.times import PostgreSQLTextTimes, PostgreSQLTimes
 from looper.db.errors import ErrorKind
-from looper.db.transaction import cursor_of, driver_of, unescape
+from looper.db.transaction import Transaction, cursor_of, driver_of, unescape
 from looper.db.types import UserColumn
 
 # Errors while connecting carry no SQLSTATE.
@@ -30,19 +32,20 @@ _KINDS = {  # by SQLSTATE, or by its class
     "23": ErrorKind.REFUSED,
     **dict.fromkeys(["0A", "22", "28", "3D", "3F", "42"], ErrorKind.MISTAKE),
 }
-_SETTINGS = (
+_PREPARING = ("psycopg", "psycopg_async")
+_SETTINGS = {
     # A queue's statistics are always stale, and make a scan or a sort of it look cheap. A plan
     # that was prepared while the ledger was empty would go on scanning it once it is full.
-    "enable_seqscan = off",
-    "enable_bitmapscan = off",
-    "enable_sort = off",
-    "jit = off",
-    "plan_cache_mode = force_generic_plan",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
     # Under deadlock_timeout, so that the application is never chosen as the victim.
-    "lock_timeout = 50",
+    "lock_timeout": "50",
     # With fewer, a position that was read would not find its row again.
-    "extra_float_digits = 3",
-)
+    "extra_float_digits": "3",
+}
 
 
 class Listener(Watcher):
@@ -52,17 +55,19 @@ class Listener(Watcher):
         # A pooler would pass the notifications to whoever gets the server's connection next.
         if _is_behind_pooler(self.connection):
             return False
-        driver, cursor = driver_of(self.connection), cursor_of(self.connection)
-        driver.autocommit = True
-        cursor.execute(
+        driver_of(self.connection).commit()
+        driver_of(self.connection).autocommit = True
+        self._driver = driver_for(self.connection)
+        tx = Transaction(self.connection, time.time, self.dialect.begin_writing)
+        self._driver.keep_no_notifications()
+        found = tx.rows(
             "SELECT tgrelid FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid "
-            "WHERE tgrelid = to_regclass(%s) AND proname = 'looper_notify'",
-            [unescape(self.dialect.quote(schema, table))],
+            "WHERE tgrelid = to_regclass(CAST(:name AS text)) AND proname = 'looper_notify'",
+            {"name": unescape(self.dialect.quote(schema, table))},
         )
-        found = cursor.fetchall()
         for (table_id,) in found:
-            cursor.execute(f"LISTEN looper_{table_id:d}")
-        self._descriptor, self._heard = driver.fileno(), False
+            cursor_of(self.connection).execute(f"LISTEN looper_{table_id:d}")
+        self._descriptor, self._heard = self._driver.socket(), False
         return bool(found)
 
     def wait(self) -> None:
@@ -71,17 +76,18 @@ class Listener(Watcher):
             self._heard = bool(selector.select(0.5))
 
     def changed(self) -> bool:
-        driver = driver_of(self.connection)
-        if self._heard and self.connection.dialect.driver == "psycopg2":
-            driver.poll()
-            driver.notifies.clear()
-        elif self._heard:
-            list(driver.notifies(timeout=0))
+        if self._heard:
+            self._driver.read_notifications()
         return self._heard
 
 
 class PostgreSQL(Dialect):
-    drivers: ClassVar = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary"}
+    drivers: ClassVar = {
+        "psycopg": "psycopg[binary]",
+        "psycopg2": "psycopg2-binary",
+        "psycopg_async": "psycopg[binary]",
+        "asyncpg": "asyncpg",
+    }
     usual_driver = "postgresql+psycopg"
     keys = PostgreSQLKeys
     ops = PostgreSQLOps
@@ -92,34 +98,39 @@ class PostgreSQL(Dialect):
     text_times = PostgreSQLTextTimes
     watcher = Listener
     clock = "(SELECT date_part('epoch', statement_timestamp()))"
+    given_clock = "CAST(:clock AS float8)"
 
     @classmethod
     def engine_options(cls, url: URL) -> dict[str, object]:
-        unprepared = {"prepare_threshold": None} if url.get_driver_name() == "psycopg" else {}
+        unprepared = {"prepare_threshold": None} if url.get_driver_name() in _PREPARING else {}
         return super().engine_options(url) | {"connect_args": unprepared}
 
     def configure(self, connection: Connection, patience: float) -> bool:
         self.require("PostgreSQL", (12,))
-        driver = driver_of(connection)
-        if connection.info.get("looper_mode") != (driver.autocommit, driver.isolation_level):
-            driver.commit()
-            connection.dialect.set_isolation_level(driver, "READ COMMITTED")
-            connection.info["looper_mode"] = driver.autocommit, driver.isolation_level
+        driver = driver_for(connection)
+        if connection.info.get("looper_mode", ()) != driver.mode():
+            driver_of(connection).commit()
+            connection.dialect.set_isolation_level(driver_of(connection), "READ COMMITTED")
+            connection.info["looper_mode"] = driver.mode()
         pooled = _is_behind_pooler(connection)
-        if self.engine.driver == "psycopg":
-            driver.prepare_threshold = None
         # The idle limit ends the transaction of a frozen or cut-off worker, and frees its locks.
-        idle = f"idle_in_transaction_session_timeout = {min(patience, 3600) * 1000:.0f}"
-        verb = "SET LOCAL" if pooled else "SET"
-        cursor_of(connection).execute("; ".join(f"{verb} {each}" for each in (*_SETTINGS, idle)))
-        if self.engine.driver == "psycopg" and not pooled:
-            driver.prepare_threshold = 1
+        idle = {"idle_in_transaction_session_timeout": f"{min(patience, 3600) * 1000:.0f}"}
+        driver.apply(_SETTINGS | idle, pooled=pooled)
         return not pooled
+
+    def connect_errors(self) -> tuple[type[Exception], ...]:
+        if self.engine.driver != "asyncpg":
+            return super().connect_errors()
+        own = self.engine.dialect.loaded_dbapi.asyncpg  # SQLAlchemy 2.0 passes these on as they are
+        return (*super().connect_errors(), OSError, own.PostgresError, own.InterfaceError)
+
+    def socket(self, connection: Connection) -> int | None:
+        return driver_for(connection).socket()
 
     @contextlib.contextmanager
     def transaction_for_session(self, connection: Connection) -> Iterator[None]:
         # The driver can't change the level inside a transaction that a listener has left open.
-        if not driver_of(connection).info.transaction_status:
+        if not driver_for(connection).in_transaction():
             connection.execution_options(isolation_level="READ COMMITTED")
         elif connection.default_isolation_level != "READ COMMITTED":
             driver_of(connection).commit()
@@ -166,5 +177,5 @@ def _is_behind_pooler(connection: Connection) -> bool:
         cursor = cursor_of(connection)
         cursor.execute("SELECT pg_backend_pid()")
         (real,) = cursor.fetchone()
-        connection.info["looper_pooled"] = real != driver_of(connection).info.backend_pid
+        connection.info["looper_pooled"] = real != driver_for(connection).server_pid()
     return bool(connection.info["looper_pooled"])

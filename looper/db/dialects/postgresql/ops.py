@@ -48,9 +48,9 @@ class PostgreSQLKeys(Keys):
 
     def bind(self, keys: Collection[Key]) -> Params:
         if not self.composite:
-            return {f"{self.name}_0": _array(list(keys), self.columns[0])}
+            return {f"{self.name}_0": self._array(list(keys), self.columns[0])}
         return {
-            f"{self.name}_{n}": _array([key[n] for key in keys], column)
+            f"{self.name}_{n}": self._array([key[n] for key in keys], column)
             for n, column in enumerate(self.columns)
         }
 
@@ -63,7 +63,17 @@ class PostgreSQLKeys(Keys):
         if missing > _MOST_GAPS:
             return None
         gaps = [key for key in span if key not in keys] if missing else []
-        return {"first": span[0], "last": span[-1], "gaps": _array(gaps, self.columns[0])}
+        return {"first": span[0], "last": span[-1], "gaps": self._array(gaps, self.columns[0])}
+
+    def _array(self, values: list[Value], column: UserColumn) -> str | list[Value]:
+        """psycopg takes several times as long to write out a list of the usual keys."""
+        if self.driver.driver == "asyncpg":
+            return values
+        if isinstance(column.type, Integer):
+            return f"{{{str(values)[1:-1]}}}"
+        if isinstance(column.type, Uuid) and set(map(type, values)) == {UUID}:
+            return f"{{{','.join([value.hex for value in values])}}}"
+        return values
 
     def fold(self, rows: Sequence[DriverRow]) -> Sequence[DriverRow]:
         if self.driver.driver == "psycopg2":  # whose binary values can't be hashed
@@ -188,15 +198,6 @@ def _in_range(column: str) -> str:
 
 def _hash(seen: str, stamp: str) -> str:
     return f"hashfloat8extended(CAST({seen} AS float8), CAST({stamp} AS bigint)) AS hash"
-
-
-def _array(values: list[Value], column: UserColumn) -> str | list[Value]:
-    """The drivers take several times as long to write out a list of the usual keys."""
-    if isinstance(column.type, Integer):
-        return f"{{{str(values)[1:-1]}}}"
-    if isinstance(column.type, Uuid) and set(map(type, values)) == {UUID}:
-        return f"{{{','.join([value.hex for value in values])}}}"
-    return values
 
 
 def _hashable(value: Value) -> Value:

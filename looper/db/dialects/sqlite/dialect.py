@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from looper.db import checksums
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.sqlite.catalog import SQLiteCatalog
+from looper.db.dialects.sqlite.drivers import execute, in_transaction, with_sqlite3
 from looper.db.dialects.sqlite.ops import SQLiteFlowOps, SQLiteKeys, SQLiteOps
 from looper.db.dialects.sqlite.tasks import SQLiteTasks
 from looper.db.dialects.sqlite.times import SQLiteTimes, in_numbered_zone
@@ -45,7 +46,7 @@ class VersionPoller(Watcher):
 
     def start(self, schema: str | None, table: str) -> bool:
         self._query = unescape(f"PRAGMA {self.dialect.quote(schema or 'main')}.data_version")
-        self._seen = None
+        self._seen: object = None
         return True
 
     def wait(self) -> None:
@@ -54,12 +55,12 @@ class VersionPoller(Watcher):
     def changed(self) -> bool:
         before = self._seen
         with contextlib.suppress(sqlite3.OperationalError):  # locked: look again next time
-            (self._seen,) = driver_of(self.connection).execute(self._query).fetchone()
+            self._seen = execute(self.connection, self._query)
         return self._seen != before
 
 
 class SQLite(Dialect):
-    drivers: ClassVar = {"pysqlite": "pysqlite3"}
+    drivers: ClassVar = {"pysqlite": "pysqlite3", "aiosqlite": "aiosqlite"}
     usual_driver = "sqlite"
     keys = SQLiteKeys
     ops = SQLiteOps
@@ -96,41 +97,37 @@ class SQLite(Dialect):
 
     def configure(self, connection: Connection, patience: float) -> bool:
         self.require("SQLite", (3, 31))
-        driver = driver_of(connection)
-        if _LEGACY_CONTROL is not None:
-            driver.autocommit = _LEGACY_CONTROL
-        driver.isolation_level = None
-        driver.commit()
-        driver.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
+        with_sqlite3(connection, _begin_nothing)
+        execute(connection, f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
         connection.info["looper_own"] = True
         self.adopt(connection)
         return True
 
-    def socket(self, driver: DriverObject) -> int | None:
+    def socket(self, connection: Connection) -> int | None:
         return None
 
     def after_begin(self, connection: Connection) -> None:
         # A transaction that a listener began could not go from reading to writing.
-        driver_of(connection).commit()
+        if in_transaction(connection):
+            driver_of(connection).commit()
 
     def begin_writing(self, connection: Connection) -> None:
-        driver = driver_of(connection)
-        if driver.in_transaction:
+        if in_transaction(connection):
             return
         if "looper_own" in connection.info:
-            driver.execute("BEGIN IMMEDIATE")
+            execute(connection, "BEGIN IMMEDIATE")
         else:
             connection.exec_driver_sql("BEGIN IMMEDIATE")  # for `_LateBegin` to hear of it
 
-    def commit(self, driver: DriverObject, commit: Callable[[], None], *, urgent: bool) -> None:
+    def commit(self, connection: Connection, commit: Callable[[], None], *, urgent: bool) -> None:
         if not urgent:
             return commit()
         # While a commit waits for the readers to finish, new ones have to wait for it.
-        driver.execute("PRAGMA busy_timeout = 500")
+        execute(connection, "PRAGMA busy_timeout = 500")
         try:
             commit()
         finally:
-            driver.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
+            execute(connection, f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
 
     def adopt(self, connection: Connection) -> None:
         if not connection.info.get("looper_functions"):
@@ -144,13 +141,12 @@ class SQLite(Dialect):
     @contextlib.contextmanager
     def transaction_for_session(self, connection: Connection) -> Iterator[None]:
         self.adopt(connection)
-        driver = driver_of(connection)
         with contextlib.ExitStack() as stack:
-            if getattr(driver, "autocommit", None) is True:  # its commit() would do nothing
-                driver.autocommit = _LEGACY_CONTROL
-                stack.callback(setattr, driver, "autocommit", True)
+            if _LEGACY_CONTROL is not None and with_sqlite3(connection, _commits_nothing):
+                _set_autocommit(connection, _LEGACY_CONTROL)
+                stack.callback(_set_autocommit, connection, True)
             with connection.begin():
-                event.listen(connection, "before_cursor_execute", _LateBegin(driver), retval=True)
+                event.listen(connection, "before_cursor_execute", _LateBegin(), retval=True)
                 yield
 
     def error_kind(self, error: DBAPIError) -> ErrorKind:
@@ -189,6 +185,23 @@ class SQLite(Dialect):
         return f"({then} <> {now} AND looper_overwritten({then}, {now}))"
 
 
+def _begin_nothing(driver: DriverObject) -> None:
+    """Leave it to Looper to begin transactions."""
+    if _LEGACY_CONTROL is not None:
+        driver.autocommit = _LEGACY_CONTROL
+    driver.isolation_level = None
+    driver.commit()
+
+
+def _commits_nothing(driver: DriverObject) -> bool:
+    return driver.autocommit is True
+
+
+def _set_autocommit(connection: Connection, value: object) -> None:
+    if not connection.invalidated:
+        with_sqlite3(connection, lambda driver: setattr(driver, "autocommit", value))
+
+
 class _LateBegin:
     """Begins the transaction of `claim.session` at its first write.
 
@@ -197,30 +210,29 @@ class _LateBegin:
     writer. So savepoints are put off until there is a transaction.
     """
 
-    def __init__(self, driver: DriverObject) -> None:
-        self._driver = driver
+    def __init__(self) -> None:
         self._savepoints: list[str] = []
 
     def __call__(
-        self, _connection: object, _cursor: object, sql: str, params: object, *_: object
+        self, connection: Connection, _cursor: object, sql: str, params: object, *_: object
     ) -> tuple[str, object]:
         verb = sql.lstrip()[:9].upper()
-        if self._driver.in_transaction or verb.startswith("SELECT"):
+        if in_transaction(connection) or verb.startswith("SELECT"):
             return sql, params
         if verb == "SAVEPOINT":
             self._savepoints.append(sql)
         elif verb.startswith(("RELEASE", "ROLLBACK")):
             del self._savepoints[-1:]
         else:
-            self._begin()
+            self._begin(connection)
             if not verb.startswith("BEGIN"):
                 return sql, params
         return "SELECT 1", params
 
-    def _begin(self) -> None:
+    def _begin(self, connection: Connection) -> None:
         try:
             for each in ["BEGIN IMMEDIATE", *self._savepoints]:
-                self._driver.execute(each)
+                execute(connection, each)
         except sqlite3.Error as error:  # SQLAlchemy 2.0 would not wrap it here
             raise DBAPIError.instance(None, None, error, sqlite3.Error) from None
         self._savepoints.clear()

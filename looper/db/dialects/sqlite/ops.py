@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from looper.db.dialects.base.flow import FlowOps
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import OVERSIZE, LedgerOps
-from looper.db.transaction import Transaction, driver_of
+from looper.db.dialects.sqlite.drivers import with_sqlite3
+from looper.db.transaction import Transaction
 from looper.db.types import Key, Params
 
 
@@ -33,12 +34,15 @@ class SQLiteOps(LedgerOps):
     @contextlib.contextmanager
     def sparing_memory(self, tx: Transaction) -> Iterator[None]:
         # Even to measure a text, SQLite reads all of it.
-        driver = driver_of(tx.connection)
-        before = driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, OVERSIZE)
+        def limit_length(most: int) -> int:
+            category = sqlite3.SQLITE_LIMIT_LENGTH
+            return with_sqlite3(tx.connection, lambda driver: driver.setlimit(category, most))
+
+        before = limit_length(OVERSIZE)
         try:
             yield
         finally:
-            driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, before)
+            limit_length(before)
 
 
 class SQLiteFlowOps(FlowOps):

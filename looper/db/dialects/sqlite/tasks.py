@@ -2,12 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import ColumnElement, Connection, Engine, literal
 from sqlalchemy.types import TypeEngine
 
+from looper.db import internals
+from looper.db.bridge import bridge_for
 from looper.db.dialects.base.tasks import (
     Inserted,
     NewTask,
@@ -17,17 +19,20 @@ from looper.db.dialects.base.tasks import (
     run_insert,
     without_zone,
 )
-from looper.db.transaction import Transaction, driver_of
+from looper.db.dialects.sqlite.drivers import execute, in_transaction
+from looper.db.transaction import Transaction, escape
+from looper.db.types import Params
 
 
 class SQLiteTasks(TaskOps):
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
         return literal(datetime.now(UTC), kind)
 
+    def now_sql(self) -> str:
+        return escape(f"'{without_zone(datetime.now(UTC))}'")
+
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
-        now = datetime.now(UTC)
-        due = task.at or now + timedelta(seconds=task.delay)
-        params = insert_params(task, without_zone(now), without_zone(due))
+        params = _params(task)
         sql = insert_sql(table, ":now", ":at", task)
         if task.key_lock is not None:
             sql += " ON CONFLICT (key_lock) WHERE key_lock IS NOT NULL DO NOTHING"
@@ -37,14 +42,29 @@ class SQLiteTasks(TaskOps):
         twin = tx.scalar(f"SELECT id FROM {table} WHERE key_lock = :key_lock", params)
         return Inserted(twin, new=False)
 
+    def insert_tasks(
+        self, tx: Transaction, table: str, like: NewTask, arguments: Sequence[str]
+    ) -> Sequence[int]:
+        params = _params(like)
+        sql = insert_sql(table, ":now", ":at", like)
+        tx.for_each(sql, [params | {"arguments": each} for each in arguments])
+        last = tx.scalar(f"SELECT max(id) FROM {table}")  # no one else can write meanwhile
+        return range(last - len(arguments) + 1, last + 1)
+
+    def locking(self, tx: Transaction, query: str) -> str:
+        tx.write()
+        return query
+
     def create_database(self, engine: Engine) -> None:
-        if not os.path.exists(engine.url.database or "."):
-            engine.connect().close()
+        if os.path.exists(engine.url.database or "."):
+            return
+        # Outside the engine's pool, which must have no connection of another event loop's.
+        with contextlib.closing(bridge_for(engine)) as bridge:
+            bridge.call(lambda: internals.pool_of_one(engine).connect().invalidate())
 
     @contextlib.contextmanager
     def changing_tables(self, connection: Connection) -> Iterator[None]:
-        driver = driver_of(connection)
-        if driver.in_transaction:
+        if in_transaction(connection):
             yield
             return
         # A transaction that has read does not wait for the write lock, so take that first.
@@ -53,5 +73,11 @@ class SQLiteTasks(TaskOps):
             yield
             connection.exec_driver_sql("COMMIT")
         finally:
-            if driver.in_transaction:
-                driver.execute("ROLLBACK")
+            if not connection.invalidated and in_transaction(connection):
+                execute(connection, "ROLLBACK")
+
+
+def _params(task: NewTask) -> Params:
+    now = datetime.now(UTC)
+    due = task.at or now + timedelta(seconds=task.delay)
+    return insert_params(task, without_zone(now), without_zone(due))

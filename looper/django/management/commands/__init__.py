@@ -1,0 +1,1 @@
+"""The commands that come with `looper.django` in INSTALLED_APPS."""
