@@ -12,13 +12,17 @@ nav:
       - production.md
       - offload.md
       - schedules.md
+      - async.md
+      - tracing.md
   - Hosts:
       - django.md
+      - django-tasks.md
       - flask.md
       - fastapi.md
       - windows.md
   - Looking things up:
       - reference.md
+      - logging.md
       - commands.md
       - performance.md
       - architecture.md
@@ -31,17 +35,3 @@ markdown_extensions:
   - fenced_code
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            members_order: source
-            merge_init_into_class: true
-            docstring_section_style: list
-            docstring_options:
-              warn_missing_types: false

@@ -32,7 +32,6 @@ def settle(
     """
     writer = _Writer(ledger, grants, deadline)
     quick = not contended and countOf(outcomes.values(), DELIVERED) == len(outcomes)
-    quick = quick and not (ledger.spec.keeps_results and any(g.results for g in grants.values()))
     quick = quick and not any(order.left_out(outcomes) for order in successions(ledger, grants))
     if (error := writer.write(outcomes, quick=quick)) is not None:
         Blame(ledger, grants, deadline, writer.write, writer.result).trace(outcomes, error)
@@ -69,12 +68,18 @@ class _Writer:
             params = ledger.sql.tokens.bind(tokens) | ledger.mark(tx)
             if not ledger.sql.ops.settle_unchanged(tx, outcomes, params):
                 raise _Touched
+            if ledger.spec.keeps_results and (results := self._results_for(outcomes)):
+                ledger.spec.store_results(tx, results)
 
         try:
             self._run(mark)
         except (_Touched, Busy):
             return False
         return True
+
+    def _results_for(self, outcomes: Outcomes) -> dict[Key, str]:
+        grants = self._grants
+        return {key: grants[key].results[key] for key in outcomes if key in grants[key].results}
 
     def _run(self, work: Callable[[Transaction], T]) -> T:
         reached_commit = False

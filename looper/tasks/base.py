@@ -50,7 +50,7 @@ class TaskOutbox(Outbox[Any]):
         )
 
     def store_results(self, tx: Transaction, results: Mapping[Key, str]) -> None:
-        store.write_results(tx.connection, results)
+        store.write_results(tx, results)
 
 
 class BaseTaskWorker(Worker):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 
 from looper.db.dialects import dialect_for
@@ -12,6 +12,7 @@ from looper.db.dialects.base.tasks import NewTask
 from looper.db.errors import ErrorKind, reason
 from looper.db.resolve import single_connection
 from looper.db.transaction import Transaction
+from looper.db.types import Params
 from looper.errors import ConfigError
 from looper.ledger.schema import PARKED
 from looper.tasks import creation, direct
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 PRUNE_BATCH = 1000
 _MOST_NAMES = 100
-_MOST_RESULTS = 200
+_MOST_RESULTS = 100
 _PIECE_BYTES = 2_000_000
 
 
@@ -143,10 +144,14 @@ def cancel(connection: Connection, task_id: int) -> bool:
     return True
 
 
-def write_results(connection: Connection, results: Mapping[int, str]) -> None:
+def write_results(tx: Transaction, results: Mapping[int, str]) -> None:
+    table, _ = _names(tx)
     for piece in _in_pieces(results, lambda key: len(results[key]), _MOST_RESULTS):
-        result = case({key: results[key] for key in piece}, value=tasks.c.id)
-        connection.execute(tasks.update().where(tasks.c.id.in_(piece)).values(result=result))
+        cases = " ".join(f"WHEN :id_{n} THEN :result_{n}" for n in range(len(piece)))
+        ids = ", ".join(f":id_{n}" for n in range(len(piece)))
+        params: Params = {f"id_{n}": key for n, key in enumerate(piece)}
+        params |= {f"result_{n}": results[key] for n, key in enumerate(piece)}
+        tx.count(f"UPDATE {table} SET result = CASE id {cases} END WHERE id IN ({ids})", params)
 
 
 def now(connection: Connection) -> datetime:

@@ -16,12 +16,14 @@ from sqlalchemy import make_url
 from tests.benchmarks import harness
 from tests.benchmarks.peers import BODY, Handler
 
+BACKEND = "looper.django.tasks.Backend"
+
 
 def nothing(body):
     pass
 
 
-def set_up(url):
+def set_up(url, backend="django_tasks_db.DatabaseBackend"):
     url = make_url(url)
     database = {"NAME": url.database, "HOST": url.host, "PORT": url.port, "USER": url.username}
     # django-tasks-db at its best: no new connection for each task, and no log line.
@@ -29,7 +31,7 @@ def set_up(url):
     settings.configure(
         DATABASES={"default": database},
         INSTALLED_APPS=["django_tasks_db"],
-        TASKS={"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}},
+        TASKS={"default": {"BACKEND": backend}},
         LOGGING_CONFIG=None,
     )
     django.setup()
@@ -41,18 +43,18 @@ def set_up(url):
     return django_models.nothing
 
 
-def looper_worker(db, rows):
+def looper_worker(db, rows, atomic=False):
     db.create()
     for column in ("scheduled_at", "delivered_at"):
         db.execute(f"ALTER TABLE mailings ALTER {column} TYPE timestamptz")
     harness.fill(db, rows)
     harness.rest(db)
-    rate = harness.isolated(_drain_model, db.url, rows)
+    rate = harness.isolated(_drain_model, db.url, rows, atomic)
     assert not db.pending()
     return rate
 
 
-def _drain_model(url, rows):
+def _drain_model(url, rows, atomic):
     set_up(url)
     from django.db import models
 
@@ -70,7 +72,25 @@ def _drain_model(url, rows):
             app_label, db_table = "benchmark", "mailings"
 
     handler = Handler()
-    Worker(database(), outbox(Mailing), deliver=handler).drain()
+    Worker(database(), outbox(Mailing), deliver=handler, atomic=atomic).drain()
+    return handler.rate(rows)
+
+
+def looper_tasks(db, rows):
+    harness.isolated(_enqueue, db.url, rows, BACKEND)
+    harness.rest(db)
+    return harness.isolated(_drain_backend, db.url, rows)
+
+
+def _drain_backend(url, rows):
+    set_up(url, BACKEND)
+    from django.tasks.signals import task_started
+
+    from looper.django.tasks import Worker
+
+    handler = Handler()
+    task_started.connect(lambda **given: handler(given), weak=False)
+    assert Worker().drain().delivered == rows
     return handler.rate(rows)
 
 
@@ -92,8 +112,8 @@ def tasks_db(db, rows, processes):
     return rows / span.total_seconds()
 
 
-def _enqueue(url, rows):
-    task = set_up(url)
+def _enqueue(url, rows, *backend):
+    task = set_up(url, *backend)
     from django.db import transaction
 
     call_command("migrate", verbosity=0)
@@ -113,6 +133,8 @@ if __name__ == "__main__":
         "django-tasks-db, 1 process": functools.partial(tasks_db, rows=1000, processes=1),
         "django-tasks-db, 2 processes": functools.partial(tasks_db, rows=1000, processes=2),
         "django-tasks-db, 4 processes": functools.partial(tasks_db, rows=1000, processes=4),
+        "Looper's backend, 1 process": functools.partial(looper_tasks, rows=3000),
+        "Looper, atomic, 1 process": functools.partial(looper_worker, rows=2000, atomic=True),
         "Looper, 1 process": functools.partial(looper_worker, rows=100_000),
     }
     harness.main({"Django on PostgreSQL": ("postgresql", contenders)}, "rows/s")

@@ -4,6 +4,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from sqlalchemy import make_url
+from sqlalchemy.ext.asyncio import create_async_engine
+
 from looper import Worker, next_for_delivery
 from tests.benchmarks import peers
 from tests.benchmarks.harness import fill, isolated, main, park, rest
@@ -12,8 +15,9 @@ from tests.support import LazyMailing, Mailing
 ROWS = 200_000
 
 
-def worker(url, rows, table="mailings", asynchronous=False):
+def worker(url, rows, table="mailings", asynchronous=False, driver=None):
     handler = peers.Handler()
+    url = create_async_engine(make_url(url).set(drivername=driver)) if driver else url
 
     async def deliver(row):
         handler(row)
@@ -102,6 +106,14 @@ GROUPS = {
             "Looper, async handler": on_table(worker, ROWS, asynchronous=True),
             "Looper, ORM rows": on_table(worker, ROWS, Mailing),
             "Looper, ORM rows that can lazy-load": on_table(worker, 50_000, LazyMailing),
+        },
+    ),
+    "async postgresql": (
+        "postgresql",
+        {
+            "pgqueuer, batch 1,000": peer(peers.pgqueuer, 50_000, 1000),
+            "Looper, asyncpg": on_table(worker, ROWS, "mailings", True, "postgresql+asyncpg"),
+            "Looper, psycopg": on_table(worker, ROWS, "mailings", True, "postgresql+psycopg_async"),
         },
     ),
     "peers sqlite": ("sqlite", {"huey": peer(peers.huey, 20_000), **LOOPER}),

@@ -1,15 +1,19 @@
 """Offloading singly, and draining: python -m tests.benchmarks.offload [GROUP...]"""
 
+import contextlib
+import functools
 import itertools
 import time
 
 from sqlalchemy import create_engine
+from sqlalchemy.ext.asyncio import create_async_engine
 
+import looper.asyncio
 from looper import TaskWorker, offload, task
 from tests.benchmarks import peers
 from tests.benchmarks.harness import isolated, main, plain_url, rest
 
-CALLS = 2000
+CALLS, BULK = 2000, 10_000
 handler = peers.Handler()
 
 
@@ -21,6 +25,12 @@ def plain(body):
 @task(name="awaited")
 async def awaited(body):
     handler(body)
+
+
+@task(name="kept", keep_result=True)
+def kept(body):
+    handler(body)
+    return body
 
 
 def timed(call):
@@ -62,17 +72,77 @@ def huey_enqueue(url):
     return timed(lambda: enqueue(peers.BODY))
 
 
-def pgqueuer_enqueue(url):
+def timed_async(open_call):
+    """`open_call` is a context manager for the function to await."""
     import uvloop
 
     async def run():
-        _, queries = await peers.open_pgqueuer(url)
+        async with open_call as call:
+            for calls in (20, CALLS):
+                started = time.perf_counter()
+                for _ in range(calls):
+                    await call()
+            return CALLS / (time.perf_counter() - started)
+
+    return uvloop.run(run())
+
+
+def pgqueuer_enqueue(url, way="connection"):
+    @contextlib.asynccontextmanager
+    async def open_call():
+        import asyncpg
+        from pgqueuer import AsyncpgPoolDriver, Queries
+
+        connection, queries = await peers.open_pgqueuer(url)
         await queries.install()
-        for calls in (20, CALLS):
+        if way == "pool":
+            queries = Queries(AsyncpgPoolDriver(await asyncpg.create_pool(plain_url(url))))
+
+        async def call():
+            async with connection.transaction():
+                await enqueue()
+
+        enqueue = functools.partial(queries.enqueue, "task", peers.BODY.encode())
+        yield call if way == "transaction" else enqueue
+
+    return timed_async(open_call())
+
+
+def awaited_offload(url, way):
+    @contextlib.asynccontextmanager
+    async def open_call():
+        engine = create_async_engine(url.replace("+psycopg", "+asyncpg"))
+        async with engine.connect() as connection:
+            if way == "connection":
+                await connection.execution_options(isolation_level="AUTOCOMMIT")
+            db = engine if way == "pool" else connection
+
+            async def call():
+                await enqueue()
+                await connection.commit()
+
+            enqueue = functools.partial(looper.asyncio.offload, db, plain, args=(peers.BODY,))
+            yield call if way == "transaction" else enqueue
+
+    return timed_async(open_call())
+
+
+def in_bulk(url, peer):
+    import uvloop
+
+    async def run():
+        if peer == "pgqueuer":
+            _, queries = await peers.open_pgqueuer(url)
+            await queries.install()
+        engine = create_async_engine(url.replace("+psycopg", "+asyncpg"))
+        for count in (10, BULK):
             started = time.perf_counter()
-            for _ in range(calls):
-                await queries.enqueue("task", peers.BODY.encode())
-        return CALLS / (time.perf_counter() - started)
+            if peer == "pgqueuer":
+                await queries.enqueue(["task"] * count, [peers.BODY.encode()] * count, [0] * count)
+            else:
+                db = engine if peer == "asyncpg" else url
+                await looper.asyncio.offload_many(db, plain, [(peers.BODY,)] * count)
+        return BULK / (time.perf_counter() - started)
 
     return uvloop.run(run())
 
@@ -106,11 +176,26 @@ OFFLOADS = {
     "Looper, given an Engine, a delay and a key": alone(looper_with_options),
     "Looper, in the caller's transaction": alone(looper_in_transaction),
 }
-DRAINS = {"Looper": backlog(plain), "Looper, async task": backlog(awaited)}
+DRAINS = {
+    "Looper": backlog(plain),
+    "Looper, async task": backlog(awaited),
+    "Looper, with a result": backlog(kept, 15),
+}
 GROUPS = {
     "offload postgresql": (
         "postgresql",
         {"pgqueuer": alone(pgqueuer_enqueue), "huey": alone(huey_enqueue), **OFFLOADS},
+    ),
+    **{
+        f"awaited, given a {way}": (
+            "postgresql",
+            {"pgqueuer": alone(pgqueuer_enqueue, way), "Looper": alone(awaited_offload, way)},
+        )
+        for way in ("connection", "pool", "transaction")
+    },
+    "bulk postgresql": (
+        "postgresql",
+        {name: alone(in_bulk, name) for name in ("pgqueuer", "asyncpg", "psycopg")},
     ),
     "offload sqlite": ("sqlite", {"huey": alone(huey_enqueue), **OFFLOADS}),
     "drain postgresql": (

@@ -86,3 +86,17 @@ def test_the_outboxes_on_the_table_page():
     for code in blocks("docs/your-table.md"):
         exec(code, names)
     assert LEDGER in Base.metadata.tables
+
+
+@pytest.mark.only("sqlite")
+def test_the_async_and_tracing_pages(db, spawn):
+    (code,) = blocks("docs/async.md")
+    db.add(25)
+    run = "async def main(): await send_some(); await sign_up('a'); await engine.dispose()"
+    spawn(f"import asyncio\n{code}\n{run}\nasyncio.run(main())\nMailer().drain()").ends()
+    assert db.effects() == [21, 22, 23, 24, 25] and db.column("SELECT id FROM looper_tasks") == [1]
+
+    (code,) = blocks("docs/tracing.md")
+    db.execute("ALTER TABLE mailings ADD COLUMN traceparent TEXT")
+    db.add()
+    spawn(f"{code}\nassert worker.drain().delivered == 1").ends()

@@ -130,7 +130,7 @@ def _start(attempt: Attempt, result: Result) -> None:
     if attempt.session is not None and ledger.transactor.dialect.in_process:
         return  # `atomic` has taken the database's only write lock
     try:
-        ledger.run(lambda tx: store.write_results(tx.connection, started))
+        ledger.run(lambda tx: store.write_results(tx, started))
     except (Busy, DBAPIError):
         raise Postpone(1) from None  # no fault of the task's
 
