@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from looper.errors import GiveUp as GiveUp
     from looper.errors import LooperError as LooperError
     from looper.errors import Postpone as Postpone
-    from looper.ledger.reports import Failure as Failure
-    from looper.ledger.reports import Status as Status
     from looper.loop import AGAIN as AGAIN
     from looper.loop import Looper as Looper
     from looper.loop import run_all as run_all
     from looper.outbox import Outbox as Outbox
+    from looper.reports.counts import Status as Status
+    from looper.reports.failures import ErrorGroup as ErrorGroup
+    from looper.reports.failures import Failure as Failure
+    from looper.reports.why import Explanation as Explanation
     from looper.schedule.scheduler import Scheduler as Scheduler
     from looper.schedule.timing import cron as cron
     from looper.schedule.timing import every as every
@@ -50,7 +52,9 @@ _HOMES = {
     "ConfigError": "errors",
     "Counts": "delivery.holder",
     "Delete": "table.delivered",
-    "Failure": "ledger.reports",
+    "ErrorGroup": "reports.failures",
+    "Explanation": "reports.why",
+    "Failure": "reports.failures",
     "Flag": "table.delivered",
     "GiveUp": "errors",
     "Limit": "table.limit",
@@ -59,7 +63,7 @@ _HOMES = {
     "Outbox": "outbox",
     "Postpone": "errors",
     "Scheduler": "schedule.scheduler",
-    "Status": "ledger.reports",
+    "Status": "reports.counts",
     "TaskStatus": "tasks.status",
     "TaskWorker": "tasks.worker",
     "Worker": "worker.worker",

@@ -1,22 +1,23 @@
 """`Outbox`: a table's description, with the ways to look at it and repair it."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from sqlalchemy import Connection, Engine, MetaData, Table
+from sqlalchemy import MetaData, Table
 
-from looper.db.borrowed import BorrowedConnection
-from looper.db.connect import transactor_for
-from looper.db.resolve import Database, resolve, unwrap
-from looper.db.scope import Scope
+from looper.db.resolve import Database
 from looper.db.transaction import Transaction
 from looper.db.types import UserRow, Value
 from looper.errors import ConfigError
-from looper.ledger import names, reports
+from looper.ledger import names
 from looper.ledger.ledger import Ledger
-from looper.ledger.reports import Failure, Status
 from looper.ledger.schema import flow_table, ledger_table
+from looper.reports import counts, failures, why
+from looper.reports.counts import Status
+from looper.reports.failures import ErrorGroup, Failure, Match
+from looper.reports.inspector import Inspector
+from looper.reports.repairs import Choice
+from looper.reports.why import Explanation
 from looper.table import columns
 from looper.table.spec import R, Spec
 
@@ -50,22 +51,74 @@ class Outbox(Spec[R]):
 
     def status(self, db: Database) -> Status:
         """Count the undelivered rows. Writes nothing."""
-        return inspect(self, db, reports.status)
+        return inspect(self, db, counts.status)
 
-    def failed(self, db: Database, *keys: Value, limit: int | None = None) -> list[Failure]:
-        """List the rows that are parked or waiting for a retry, or those of them in `keys`."""
-        return inspect(self, db, lambda ledger, tx: reports.failures(ledger, tx, keys, limit))
+    def explain(self, db: Database, key: Value) -> Explanation:
+        """Say why a row has not been delivered, or when it was, and what to do about it."""
+        return inspect(self, db, lambda ledger, tx: why.explain(ledger, tx, key))
 
-    def retry(self, db: Database, *keys: Value, all: bool = False) -> int:
-        """Make these rows, or with `all=True` every failed one, start afresh. Returns how many.
+    def failed(
+        self,
+        db: Database,
+        *keys: Value,
+        limit: int | None = None,
+        error: str | None = None,
+        discarded: bool = False,
+    ) -> list[Failure]:
+        """List the rows that are parked or waiting for a retry, or those of them in `keys`.
 
-        `all` leaves out a row whose flag has a value that may mean "cancelled". Give its key.
+        Args:
+            error: Only those whose exception's type and message contain this text.
+            discarded: The discarded rows instead.
         """
-        if all and keys:
-            raise ConfigError("give retry() either keys or all=True, not both")
+        match = _match(error)
         return inspect(
-            self, db, lambda ledger, tx: reports.retry(ledger, tx, None if all else keys)
+            self,
+            db,
+            lambda ledger, tx: failures.failures(
+                ledger, tx, keys, limit, match, discarded=discarded
+            ),
         )
+
+    def errors(self, db: Database) -> list[ErrorGroup]:
+        """Group the failed rows by their error, the largest group first."""
+        return inspect(self, db, failures.error_groups)
+
+    def retry(
+        self,
+        db: Database,
+        *keys: Value,
+        all: bool = False,
+        error: str | None = None,
+        discarded: bool = False,
+    ) -> int:
+        """Make rows start afresh: these, `all` that have failed, or those with an `error`.
+
+        With `discarded`, those two choose among the discarded rows. They leave out a row whose
+        flag has a value that may mean "cancelled": give its key. Returns how many.
+        """
+        with Inspector.here(self, db) as inspector:
+            return inspector.retry(_choice("retry", keys, all, error, discarded))
+
+    def discard(
+        self, db: Database, *keys: Value, all: bool = False, error: str | None = None
+    ) -> int:
+        """Dismiss rows until they are retried: these, `all` that failed, or those with an `error`.
+
+        They stay undelivered and untouched. One that is running is left. Returns how many.
+        """
+        with Inspector.here(self, db) as inspector:
+            return inspector.discard(_choice("discard", keys, all, error, False))
+
+    def pause(self, db: Database) -> None:
+        """Have no row start on any host, until `resume`. Those that are running finish."""
+        with Inspector.here(self, db) as inspector:
+            inspector.set_paused(True)
+
+    def resume(self, db: Database) -> None:
+        """Undo `pause`."""
+        with Inspector.here(self, db) as inspector:
+            inspector.set_paused(False)
 
     def ledger(self, metadata: MetaData) -> Table:
         """Declare the ledger in `metadata`, so that Alembic creates it and doesn't drop it."""
@@ -88,27 +141,20 @@ def as_outbox(table: UserRow) -> Outbox[UserRow]:
 
 def inspect(spec: Spec[UserRow], db: object, report: Callable[[Ledger, Transaction], T]) -> T:
     """Run a report on a table, in the caller's scope."""
-    found = unwrap(db)
-    surroundings = Scope.here(found, orm=spec.mapper is not None)
-    return run_report(spec, resolve(found, spec), surroundings, report)
+    with Inspector.here(spec, db) as inspector:
+        return inspector.look(report)
 
 
-def run_report(
-    spec: Spec[UserRow],
-    bind: Engine | Connection,
-    surroundings: Scope,
-    report: Callable[[Ledger, Transaction], T],
-) -> T:
-    """It does not create the ledger. A Connection is used as it is."""
-    transactor = (
-        BorrowedConnection(bind)
-        if isinstance(bind, Connection)
-        else transactor_for(bind, spec.lease)
-    )
+def _match(error: str | None) -> Match | None:
+    if error is not None and not (isinstance(error, str) and error.strip()):
+        raise ConfigError(f"error must be some text of the error, not {error!r}")
+    return None if error is None else Match(error)
 
-    def run() -> T:
-        ledger = Ledger(transactor, spec, read_only=True)
-        return transactor.run(lambda tx: report(ledger, tx))
 
-    with contextlib.closing(transactor):
-        return surroundings.run(run)
+def _choice(
+    verb: str, keys: Sequence[Value], every: bool, error: str | None, discarded: bool
+) -> Choice:
+    if keys and (every or error is not None):
+        raise ConfigError(f"give {verb}() either keys, or all=True or error=, not both")
+    match = _match(error)
+    return Choice(None if every or match else keys, match, discarded)

@@ -2,7 +2,7 @@
 
 import click
 
-from looper.cli import daemons, drain, scaffold, service, table
+from looper.cli import daemons, drain, scaffold, service, table, web
 from looper.cli.common import HELP, Group
 from looper.hosting import verbs
 
@@ -21,6 +21,7 @@ for _command in (
     *daemons.COMMANDS,
     drain.drain,
     table.table,
+    web.web,
     service.service,
     scaffold.new,
     scaffold.unit,

@@ -20,6 +20,7 @@ from looper.hosting.config.settings import (
     settings_of,
     target_of,
 )
+from looper.wording import one_line, plain
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -141,26 +142,3 @@ def say_fields(fields: Sequence[tuple[str, object]]) -> None:
     for name, value in fields:
         if value is not None:
             say(f"  {name:<11} {one_line(value)}")
-
-
-def one_line(value: object) -> str:
-    return str(value).replace("\n", "\\n")
-
-
-def span(seconds: float) -> str:
-    """A duration in its two largest units."""
-    whole = int(max(seconds, 0))
-    for large, size, small, part in (
-        ("d", 86400, "h", 3600),
-        ("h", 3600, "m", 60),
-        ("m", 60, "s", 1),
-    ):
-        if whole >= size:
-            return f"{whole // size}{large} {whole % size // part}{small}"
-    return f"{whole}s"
-
-
-def plain(value: object) -> str:
-    if isinstance(value, bytes):
-        return value.hex()
-    return str(value.isoformat() if hasattr(value, "isoformat") else value)

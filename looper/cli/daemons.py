@@ -15,7 +15,6 @@ from looper.cli.common import (
     say,
     say_fields,
     say_json,
-    span,
     with_options,
     with_targets,
 )
@@ -25,6 +24,7 @@ from looper.hosting import verbs
 from looper.hosting.config.settings import Settings
 from looper.hosting.health.report import Report
 from looper.options import number
+from looper.wording import relative, span
 
 
 def _seconds(text: str) -> float:
@@ -34,6 +34,7 @@ def _seconds(text: str) -> float:
         raise click.BadParameter(str(error)) from None
 
 
+_PAUSED = "paused on every host, until `looper table resume`"
 _UNKNOWN = 4  # the LSB's code
 
 _locating = with_options("directory", "pid_file")
@@ -150,6 +151,7 @@ def show(report: Report) -> None:
     say_fields(
         [
             ("health", "; ".join(report.problems) or ("good" if report.healthy else None)),
+            ("table", _PAUSED if details.get("table_paused") else None),
             ("pid", report.pid),
             ("uptime", None if report.uptime is None else span(report.uptime)),
             ("memory", report.memory and f"{report.memory / 2**20:.0f} MiB"),
@@ -188,8 +190,7 @@ def _of_process(process: Details) -> str:
 def _when(moment: float | None) -> str:
     if moment is None:
         return "never"
-    ahead = moment - time.time()
-    return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago"
+    return relative(moment - time.time())
 
 
 def _each(targets: Sequence[Settings], verb: Callable[[Settings], None]) -> None:

@@ -86,10 +86,10 @@ def _following(
 def _due(worker: "Worker") -> int:
     from sqlalchemy.exc import DBAPIError
 
-    from looper.ledger import reports
+    from looper.reports import counts
     from looper.worker.settings import inspect_table
 
     try:
-        return inspect_table(worker, reports.status).due
+        return inspect_table(worker, counts.status).due
     except (DBAPIError, LooperError, OSError):
         return 0  # the worker will meet the same trouble, and deal with it

@@ -12,11 +12,13 @@ from looper.cli import table_options
 from looper.cli.common import script, the_one
 from looper.cli.table_options import Given
 from looper.errors import ConfigError, LooperError
+from looper.hosting.config.settings import Settings
 from looper.hosting.process import targets
 
 if TYPE_CHECKING:
     from looper.db.transaction import Transaction
     from looper.ledger.ledger import Ledger
+    from looper.reports.inspector import Inspector
     from looper.worker.worker import Worker
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ class NamedTable:
     def __init__(
         self, words: Sequence[str], described: dict[str, Given], *, keys: bool = True
     ) -> None:
-        self._given = {n: value for n, value in described.items() if value not in (None, False, ())}
+        self._given = table_options.given(described)
         self._target = None
         if words and not (self._given or script()):
             self._target, *words = words
@@ -38,19 +40,29 @@ class NamedTable:
             raise click.UsageError("give a TARGET, or --db URL and --table NAME")
         self.keys = words
 
-    def inspect(self, report: Callable[["Ledger", "Transaction"], T]) -> T:
-        from looper.outbox import inspect
-        from looper.worker.settings import inspect_table
+    @contextlib.contextmanager
+    def opened(self) -> Iterator["Inspector"]:
+        from looper.reports.inspector import Inspector
+        from looper.worker.settings import inspector_of
 
         with database_errors():
             if not self._given:
                 # What the application prints must not end up in the JSON or the DDL.
-                with contextlib.redirect_stdout(sys.stderr):
-                    return inspect_table(_load(self._target), report)
+                with (
+                    contextlib.redirect_stdout(sys.stderr),
+                    inspector_of(load(the_one(self._target))) as own,
+                ):
+                    yield own
+                return
             try:
-                return inspect(*table_options.described(self._given), report)
+                with Inspector.here(*table_options.described(self._given)) as described:
+                    yield described
             except ConfigError as error:
                 raise table_options.in_own_terms(error) from None
+
+    def inspect(self, report: Callable[["Ledger", "Transaction"], T]) -> T:
+        with self.opened() as inspector:
+            return inspector.look(report)
 
 
 @contextlib.contextmanager
@@ -66,13 +78,12 @@ def database_errors() -> Iterator[None]:
         raise LooperError(f"can't use the database: {reason(error)}") from None
 
 
-def _load(target: str | None) -> "Worker":
+def load(settings: Settings) -> "Worker":
     from looper.worker.settings import database_of
 
-    settings = the_one(target)
     targets.enter(settings)
     try:
-        worker = targets.as_worker(targets.load(settings))
+        worker = targets.worker_behind(targets.load(settings))
         database_of(worker)  # its `db` may be a function, which fails as an import would
     except LooperError:
         raise

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from looper.cli.common import json_option, one_line, say, say_json
+from looper.cli.common import json_option, say, say_json
 from looper.cli.named_table import database_errors
 from looper.cli.table_options import DB_HELP, database_url
+from looper.wording import one_line
 
 if TYPE_CHECKING:
     from looper.suggest.count import Count

@@ -73,6 +73,10 @@ def database_url(given: str | None) -> str | None:
     return given or os.environ.get("LOOPER_DB")
 
 
+def given(options: Mapping[str, Given]) -> dict[str, Given]:
+    return {name: value for name, value in options.items() if value not in (None, False, ())}
+
+
 def described(given: Mapping[str, "Value"]) -> tuple["Outbox[UserRow]", str]:
     """The outbox that the options describe, and its database."""
     from looper.outbox import Outbox

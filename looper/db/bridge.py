@@ -13,11 +13,10 @@ from concurrent import futures
 from contextvars import ContextVar
 from typing import TypeVar
 
-from sqlalchemy import Connection, Engine, Pool
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Engine
 
 from looper import aio, threads
-from looper.db.internals import await_only, connection_over, greenlet_spawn, in_greenlet
+from looper.db.internals import await_only, greenlet_spawn, in_greenlet
 from looper.errors import LooperError
 
 T = TypeVar("T")
@@ -60,30 +59,6 @@ class PrivateLoop(Bridge):
     def close(self) -> None:
         with contextlib.closing(self._loop):
             self.call(lambda: await_only(asyncio.sleep(0)))  # a transport closes in a callback
-
-
-class LoopPool:
-    """A pool like the engine's, for one event loop. The engine's own may hold those of another."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._pools: dict[Pool, Pool] = {}
-
-    def connect(self, engine: Engine) -> Connection:
-        if running_loop() is not self._loop:
-            return engine.connect()
-        if engine.pool not in self._pools:
-            self._pools[engine.pool] = engine.pool.recreate()
-        error_type = engine.dialect.loaded_dbapi.Error
-        try:
-            return connection_over(engine, self._pools[engine.pool].connect())
-        except error_type as error:
-            raise DBAPIError.instance(None, None, error, error_type, True) from None
-
-    def close(self) -> None:
-        with contextlib.suppress(LooperError):
-            for pool in self._pools.values():
-                on_loop(self._loop, pool.dispose)
 
 
 def bridge_for(engine: Engine) -> Bridge:

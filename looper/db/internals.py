@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, Engine, PoolProxiedConnection, QueuePool
+from sqlalchemy import Connection, Engine, NullPool, PoolProxiedConnection, QueuePool
 from sqlalchemy.util.concurrency import await_only as await_only
 from sqlalchemy.util.concurrency import greenlet_spawn as greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet as in_greenlet
@@ -30,6 +30,15 @@ def pool_of_one(engine: Engine) -> QueuePool:
         dialect=engine.dialect,
         _dispatch=engine.pool.dispatch,
     )
+
+
+def unpooled(engine: Engine) -> NullPool:
+    """The same, but it keeps none."""
+    return NullPool(engine.pool._creator, dialect=engine.dialect, _dispatch=engine.pool.dispatch)
+
+
+def is_autocommit(connection: Connection) -> bool:
+    return bool(connection._is_autocommit_isolation())
 
 
 def connection_over(engine: Engine, checked_out: PoolProxiedConnection) -> Connection:

@@ -13,7 +13,8 @@ from sqlalchemy import Connection, Engine, Pool, event
 from sqlalchemy.exc import DBAPIError
 
 from looper import forks, threads
-from looper.db.bridge import LoopPool, off_loop
+from looper.db.bridge import off_loop
+from looper.db.checkout import Checkout
 from looper.db.connection import PooledConnection
 from looper.db.dialects import dialect_for
 from looper.db.errors import Busy, ErrorKind, HungUp, is_disconnect, reason
@@ -46,7 +47,7 @@ class OwnPool(Transactor):
         self._patience = max(patience, LEAST_PATIENCE)
         self._find_again = find_again
         self._stretch: dict[str, float] = {}  # for the kinds of work that were hung up on
-        self.session_pool: LoopPool | None = None  # in place of the engine's, for `claim.session`
+        self.checkout = Checkout()
 
     def run(self, work: Callable[[Transaction], T], deadline: Deadline = ORDINARY) -> T:
         if self.engine.dialect.is_async:
@@ -132,18 +133,19 @@ class OwnPool(Transactor):
 
     @contextlib.contextmanager
     def application_transaction(self, scope: Scope) -> Iterator[Connection]:
-        with self._check_out() as connection, self.dialect.transaction_for_session(connection):
+        with (
+            self.checkout.connect(self.engine) as connection,
+            self.dialect.transaction_for_session(connection),
+        ):
             scope.announce_begin(connection)
             yield connection
 
-    def _check_out(self) -> Connection:
-        if self.session_pool is None:
-            return self.engine.connect()
-        return self.session_pool.connect(self.engine)
-
     @contextlib.contextmanager
     def watching(self, tx: Transaction) -> Iterator[None]:
-        socket = Socket(self.dialect.socket(tx.connection))
+        try:
+            socket = Socket(self.dialect.socket(tx.connection))
+        except Exception:  # it is closed, as the first statement will say in a known way
+            socket = Socket(None)
         socket.overdue = lambda: time.monotonic() - tx.active_at > self._patience
         watchdog.watch(socket)
         try:

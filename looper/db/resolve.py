@@ -164,6 +164,10 @@ def owned(engine: Engine) -> Engine:
     return engine
 
 
+def is_owned(engine: Engine) -> bool:
+    return engine in _made
+
+
 def _forget_parents_connections() -> None:
     for engine in _made:
         engine.dispose(close=False)

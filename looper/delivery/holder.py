@@ -19,8 +19,10 @@ from looper.delivery.leases import Lease, Leases
 from looper.delivery.pacer import Pacer
 from looper.delivery.recorder import Events, Recorder
 from looper.delivery.rereading import Rereader
+from looper.delivery.tally import Tally
 from looper.ledger.claim import claim_batch
 from looper.ledger.draft import ClaimedBatch, Demand
+from looper.ledger.flow.holds import is_pause
 from looper.ledger.gated import GatedSearch, LimitedSearch
 from looper.ledger.groups.search import GroupSearch
 from looper.ledger.ledger import Ledger
@@ -71,11 +73,13 @@ class Holder:
         self.search = self._new_search()
         self.outage = outage or Outage(self.ledger.label)
         self.recorder = Recorder(self.search, self.leases, self.outage, events)
+        self._tally = Tally(self.recorder)
         self.rereader = Rereader(self.ledger, self.outage)
         self.source = source_of(transactor.engine)
         self.orm = spec.mapper is not None
         self.gave_back = False  # a row was given back since the last `sync`
         self.lends_batches = False  # the application has taken a whole list as one
+        self.paused = False  # the table was, at the last claim
         self.pid = os.getpid()
         self._lock = threading.Lock()
         self._running = False
@@ -95,8 +99,10 @@ class Holder:
         return Counts(**{name: self.recorder.counts[Kind(name)] for name in vars(Counts())})
 
     def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
+        self._tally.write()
         began = time.monotonic()
         batch = claim_batch(self.search, demand, self._abandon)
+        self.paused = is_pause(batch.admission.opens_at)
         lease = self.hold(batch)
         if began < self.leases.distrusted_at:
             lease.claimed_at = -math.inf
@@ -137,6 +143,8 @@ class Holder:
                 break
             time.sleep(0.01)
         self.recorder.failures.log_counts(now=True)
+        if self.outage.since is None:
+            self._tally.write(now=True)
 
     def close(self) -> None:
         """Give back what never started, and wait for the outcomes. Running rows stay held."""

@@ -8,6 +8,7 @@ from django.core import checks
 from django.core.exceptions import FieldError
 from django.core.management import get_commands
 
+from looper import log
 from looper.django.outboxes import ModelOutbox
 from looper.errors import ConfigError
 
@@ -23,6 +24,9 @@ def check_commands(**_: object) -> list[checks.CheckMessage]:
                 _check(getattr(importlib.import_module(module), "Command", None))
         except (ConfigError, FieldError) as error:
             errors.append(checks.Error(str(error), obj=module, id="looper.E001"))
+        except Exception as error:  # what it needs may be installed only where it runs
+            text = f"it can't be imported here, so it was not checked ({log.summary(error)})"
+            errors.append(checks.Warning(text, obj=module, id="looper.W001"))
     return errors
 
 

@@ -31,7 +31,7 @@ from looper.options import Duration
 from looper.signals import stop_on_signals
 
 _FLAGS = {"pidfile": "--pid-file", "stdout": "--stdout-file", "stderr": "--log-file"}
-_TABLE_VERBS = ("drain", "table")
+_TABLE_VERBS = ("drain", "table", "web")
 _STARTING = ("start", "restart")
 # Someone else's loop doesn't say when it is up, so it counts as started once it has lasted this.
 _SETTLE_SECONDS = 1
@@ -166,7 +166,7 @@ class DaemonCommand(BaseCommand, Looper):
         # Beside the command's own positionals, an optional `stop` would be taken for one of them.
         optional: Any = {} if parser._get_positional_actions() else {"nargs": "?"}
         verbs = [command.name for command in commands]
-        # These two have options of their own, so `run_from_argv` takes them before this parser.
+        # These have options of their own, so `run_from_argv` takes them before this parser.
         verbs += _TABLE_VERBS if hasattr(self, "drain") else ()
         parser.add_argument("verb", choices=verbs, help="By default, run.", **optional)
         parser._actions.insert(0, parser._actions.pop())

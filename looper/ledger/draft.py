@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from looper.db.types import DriverRow, Key, Params, UserRow, Value
 from looper.ledger.admission import Admission, Capacity
 from looper.ledger.ledger import Ledger
 from looper.ledger.sql import Sql
+from looper.ledger.tokens import new_token
 from looper.table.rows import UnreadableRow
 
 
@@ -77,7 +77,7 @@ class Draft:
 
     sql: Sql
     limit: Room
-    token: int = field(default_factory=lambda: secrets.randbits(63))
+    token: int = field(default_factory=new_token)
     keys: list[Key] = field(default_factory=list)
     rows: list[UserRow] = field(default_factory=list)  # of the first keys, if they came with them
     attempts: dict[Key, int] = field(default_factory=dict)

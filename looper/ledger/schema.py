@@ -22,6 +22,7 @@ from looper.db.types import UserColumn, UserRow, UserType
 from looper.table.spec import Spec
 
 PARKED = 1e12  # a `held_until` that never comes
+DISCARDED = 2e12  # another, for a row that someone has dismissed
 IN_GRACE, STRANDED = 1, 2  # the values of `flagged`
 FLOW = "looper_flow"
 ERROR_LIMIT = 8000  # bytes of error text kept for each row

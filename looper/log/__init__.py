@@ -10,9 +10,21 @@ import sys
 from looper.log import records
 from looper.log.sentry import reported
 from looper.log.stand_in import exc_info
-from looper.log.text import clean, indented, summary, trace
+from looper.log.text import clean, indented, message, summary, trace
 
-__all__ = ["clean", "debug", "error", "indented", "info", "reported", "summary", "trace", "warning"]
+__all__ = [
+    "clean",
+    "debug",
+    "error",
+    "exc_info",
+    "indented",
+    "info",
+    "message",
+    "reported",
+    "summary",
+    "trace",
+    "warning",
+]
 
 
 def debug(event: str, **fields: object) -> None:

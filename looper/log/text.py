@@ -7,7 +7,15 @@ _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+(?=@)|(\b(?:password|passwd|pwd)=)[^\
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*\1""")
 _ABOUT_A_VALUE = re.compile(r"IntegrityError|DataError|\b(value|entry|input)\b")
-_DATABASE_MODULES = ("sqlalchemy", "psycopg", "pymysql", "MySQLdb", "sqlite3", "django.db")
+_DATABASE_MODULES = (
+    "sqlalchemy",
+    "psycopg",
+    "asyncpg",
+    "pymysql",
+    "MySQLdb",
+    "sqlite3",
+    "django.db",
+)
 _MESSAGE_LIMIT = 2000
 MOST_CAUSES = 20
 MOST_MEMBERS = 5

@@ -13,6 +13,7 @@ from looper.schedule.timing import Timing, check_none_lost, timing_of
 
 if TYPE_CHECKING:
     from looper.db.resolve import Database
+    from looper.worker.worker import Worker
 
 
 class Scheduler(Looper):
@@ -66,21 +67,31 @@ class Scheduler(Looper):
 
     def run(self) -> None:
         """Run the jobs until stopped, and then wait for those in hand."""
-        db, context = _option(self, "db"), _option(self, "context")
-        if context is not None:
+        jobs = self._jobs()
+        with lifecycle(self, stop_timeout=self.stop_timeout) as control:
+            control.details = lambda: details(jobs)
+            if (worker := self._worker(jobs)) is None:
+                return local.run(self, jobs)
+            worker.run()
+
+    def _jobs(self) -> list[Job]:
+        if (context := _option(self, "context")) is not None:
             check_callable("context", context)
         jobs = [Job(self, name, timing, context) for name, timing in _timings(type(self)).items()]
         if not jobs:
             raise ConfigError(
                 f"{type(self).__name__} has no jobs; mark a method with @every(15) or @cron(...)"
             )
-        with lifecycle(self, stop_timeout=self.stop_timeout) as control:
-            control.details = lambda: details(jobs)
-            if db is None:
-                return local.run(self, jobs)
-            from looper.schedule.shared import Ticks
+        return jobs
 
-            Ticks(self, jobs, self.name or type(self).__name__, db, self.lease, context).run()
+    def _worker(self, jobs: list[Job] | None = None) -> "Worker | None":
+        """The one that delivers its ticks, if it has a database."""
+        if (db := _option(self, "db")) is None:
+            return None
+        from looper.schedule.shared import Ticks
+
+        name, context = self.name or type(self).__name__, _option(self, "context")
+        return Ticks(self, jobs or self._jobs(), name, db, self.lease, context)
 
 
 def _timings(cls: type) -> dict[str, Timing]:

@@ -25,9 +25,13 @@ from looper.outbox import Outbox
 from looper.schedule.job import Job, details
 from looper.tasks import creation, store
 from looper.tasks.schema import JOB_PREFIX, aware, calls, check_name, lock_for, tasks
+from looper.wording import relative, span
+from looper.worker.settings import Listing
 from looper.worker.worker import Worker
 
 MAX_DEATHS = 5
+# Not the later columns, which the table may lack.
+_PLANNED = tasks.c["id", "name", "arguments", "scheduled_at", "delivered_at"]
 
 
 class Ticks(Worker):
@@ -78,7 +82,23 @@ class Ticks(Worker):
         creation.prepare(transactor, deadline)
 
     def _describe(self, of_worker: Details) -> Details:
-        return details(list(self._jobs.values())) | {"outage_seconds": of_worker["outage_seconds"]}
+        shared = {name: of_worker[name] for name in ("outage_seconds", "table_paused")}
+        return details(list(self._jobs.values())) | shared
+
+    def _listing(self, ledger: Ledger, tx: Transaction) -> Listing:
+        locks = [lock_for(name, "") for name in self._jobs]
+        found = tx.connection.execute(select(*_PLANNED).where(tasks.c.key_lock.in_(locks)))
+        rows, now, lines = {row.name: row for row in found}, store.now(tx.connection), []
+        for name, job in self._jobs.items():
+            if (row := rows.get(name)) is None:
+                lines.append([job.name, "never", "once a scheduler has started"])
+                continue
+            last = json.loads(row.arguments).get("last_run")
+            since = f"{span(now.timestamp() - last)} ago" if last else "never"
+            lines.append(
+                [job.name, since, relative((aware(row.scheduled_at) - now).total_seconds())]
+            )
+        return Listing("Schedules", ["Job", "Last run", "Next run"], lines)
 
     def _chores(self, ledger: Ledger) -> None:
         ledger.run(self._plan, Deadline(lock_wait=0.05, cancelled=lambda: not self.running))
@@ -87,7 +107,7 @@ class Ticks(Worker):
     def _plan(self, tx: Transaction) -> None:
         """See to it that each job's row stands at its next tick."""
         locks = {name: lock_for(name, "") for name in self._jobs}
-        query = select(tasks).where(tasks.c.key_lock.in_(locks.values()))
+        query = select(*_PLANNED).where(tasks.c.key_lock.in_(locks.values()))
         rows = {row.name: row for row in tx.connection.execute(query)}
         now = store.now(tx.connection)
         for name, job in self._jobs.items():

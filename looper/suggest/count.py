@@ -7,8 +7,8 @@ from sqlalchemy.exc import DBAPIError
 from looper.db.errors import reason
 from looper.db.resolve import Database
 from looper.errors import LooperError
-from looper.ledger.reports import Status
 from looper.outbox import Outbox
+from looper.reports.counts import Status
 from looper.suggest.draft import Draft
 from looper.table.delivered import Delete
 

@@ -40,7 +40,7 @@ class Mark:
     stage = 0
 
     def __init__(self, table: ReflectedTable, time: DeliveryTime | None) -> None:
-        self.table, self._time = table, time
+        self.table, self.time = table, time
         self.pending_tests: list[str] = []
         self.assignments = [time.assignment] if time else []
         if table.delivered is not None:
@@ -58,7 +58,7 @@ class Mark:
 
     def params(self, now: float, scheduled_example: Value) -> Params:
         """The parameters of `assignments`."""
-        return self._time.params(now, scheduled_example) if self._time else {}
+        return self.time.params(now, scheduled_example) if self.time else {}
 
     def is_outdated(self, tx: Transaction) -> bool:
         """Whether the column has come to hold values that these tests leave out."""

@@ -157,6 +157,10 @@ class Spec(Generic[R]):
         """For a span: the name of the row's task, and the headers of its producer's span."""
         return None, {}
 
+    def explain_row(self, tx: Transaction, key: Key, state: str) -> tuple[str, str] | None:
+        """The end of a sentence about a row, and advice, where this kind of table knows better."""
+        return None
+
     def store_results(self, tx: Transaction, results: Mapping[Key, str]) -> None:
         """Write what handlers gave to `Attempt.keep`. Their rows are locked."""
         raise NotImplementedError

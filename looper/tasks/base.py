@@ -19,9 +19,12 @@ from looper.db.types import Key
 from looper.ledger.ledger import Ledger
 from looper.options import Duration
 from looper.outbox import Outbox
+from looper.reports.sample import MOST_ROWS, pending_rows
 from looper.table.limit import Limit
 from looper.tasks import creation, flow, store
-from looper.tasks.schema import NAME, tasks
+from looper.tasks.schema import JOB_PREFIX, NAME, tasks
+from looper.tasks.status import look_up
+from looper.worker.settings import Listing
 from looper.worker.worker import Worker
 
 _PRUNE_SECONDS = 60
@@ -47,6 +50,18 @@ class TaskOutbox(Outbox[Any]):
             limit=worker.limit,
             group_limit=worker.group_limit,
             lease=worker.lease,
+        )
+
+    def explain_row(self, tx: Transaction, key: Key, state: str) -> tuple[str, str] | None:
+        if state not in ("filtered", "delivered") or not (task := look_up(tx.connection, key)):
+            return None
+        if task.state == "cancelled":
+            return f"was cancelled at {task.finished_at:%Y-%m-%d %H:%M:%S} UTC.", ""
+        if state == "delivered":
+            return None
+        return (
+            f"is a task named {log.clean(task.name)}, which this worker does not know.",
+            "Unless another worker runs it, import its module here, or give a function that name.",
         )
 
     def store_results(self, tx: Transaction, results: Mapping[Key, str]) -> None:
@@ -103,6 +118,20 @@ class BaseTaskWorker(Worker):
             return None
         flow.add_indexes(ledger.transactor, self.table, ORDINARY)
         return self.table
+
+    def _listing(self, ledger: Ledger, tx: Transaction) -> Listing:
+        known = f"CASE WHEN {ledger.sql.where} THEN 'yes' ELSE 'no' END"
+        some = f"SELECT name, {known} AS known FROM {pending_rows(ledger)} LIMIT {MOST_ROWS}"
+        rows = tx.rows(
+            f"SELECT name, count(*), known FROM ({some}) some_rows GROUP BY name, known "
+            "ORDER BY 2 DESC, 1"
+        )
+        capped = sum(count for _, count, _ in rows) == MOST_ROWS
+        return Listing(
+            f"Unfinished tasks, among the first {MOST_ROWS:,}" if capped else "Unfinished tasks",
+            ["Name", "Tasks", "Known to this worker"],
+            [[n, f"{count:,}", known] for n, count, known in rows if not n.startswith(JOB_PREFIX)],
+        )
 
     def _chores(self, ledger: Ledger) -> None:
         self._prune(ledger)

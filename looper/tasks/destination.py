@@ -65,7 +65,10 @@ class Destination:
     def run(self, work: Callable[[Connection], T], *, as_one: bool = False) -> T:
         """Without `as_one`, each statement of `work` must be able to stand alone."""
         if isinstance(self.bind, Connection):
-            return work(_begun(self.bind))
+            if not as_one:
+                return work(_begun(self.bind))
+            with dialect_for(self.bind.engine).tasks.as_one(_begun(self.bind)):
+                return work(self.bind)
         try:
             if self.scope is None:
                 return direct.commit(self.bind, work, as_one)

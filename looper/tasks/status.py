@@ -11,12 +11,14 @@ from sqlalchemy import Connection, Engine, select
 from looper.db.dialects import dialect_for
 from looper.db.resolve import Database
 from looper.errors import ConfigError
-from looper.ledger.schema import PARKED, unpack_error
+from looper.ledger.schema import DISCARDED, PARKED, unpack_error
 from looper.tasks import creation, store
 from looper.tasks.destination import Destination
 from looper.tasks.schema import CANCELLED, NAME, aware, clock, ledger, tasks
 
-State = Literal["scheduled", "due", "running", "retrying", "parked", "done", "cancelled"]
+State = Literal[
+    "scheduled", "due", "running", "retrying", "parked", "discarded", "done", "cancelled"
+]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class TaskStatus:
     Attributes:
         id: What `offload` returned.
         name: The task's name.
-        state: `scheduled`, `due`, `running`, `retrying`, `parked`, `done` or `cancelled`.
+        state: `scheduled`, `due`, `running`, `retrying`, `parked`, `discarded`, `done` or
+            `cancelled`.
         attempts: How many attempts have started. None once it is done.
         error: The traceback of the last failed attempt. None once it is done.
         run_at: When it may next start. None while it runs, and once it is parked or done.
@@ -113,7 +116,7 @@ def look_up(connection: Connection, task_id: int) -> TaskStatus | None:
     now, until = aware(row.now), row.held_until or 0
     state: State
     if until >= PARKED:
-        state, run_at = "parked", None
+        state, run_at = "discarded" if until >= DISCARDED else "parked", None
     elif row.token is not None and until > now.timestamp():
         state, run_at = "running", None
     else:

@@ -11,6 +11,7 @@ from looper import forks, log, options, tracing
 from looper.aio import EventLoop
 from looper.control import Details, control_of
 from looper.db import bridge
+from looper.db.checkout import Checkout
 from looper.db.errors import Busy
 from looper.db.outage import Outage
 from looper.db.pool import OwnPool
@@ -115,8 +116,8 @@ class Run:
         """Keep `claim.session` to connections that work on the handlers' event loop."""
         bridge.home.set(event_loop.loop)  # the runner keeps this for each row
         if not event_loop.lent:
-            self._pool.session_pool = pool = bridge.LoopPool(event_loop.loop)
-            self._parts.callback(pool.close)
+            self._pool.checkout = Checkout(event_loop.loop)
+            self._parts.callback(self._pool.checkout.close)
 
     def _watch_timeouts(self, runner: Runner) -> None:
         if supervision.current:
@@ -197,6 +198,7 @@ class Run:
         handled, seconds = runner.totals() if runner else (0, 0)
         return vars(self._counts()) | {
             "running": [str(each.holder.ledger.public_key(each.key)) for each in running],
+            "table_paused": bool(self._holder and self._holder.paused),
             "handled": handled,
             "handler_seconds": seconds,
             "overdue": len(overdue(runner)) if runner else 0,

@@ -2,11 +2,10 @@
 
 import contextlib
 import contextvars
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection, Engine
 
@@ -14,14 +13,15 @@ from looper import log, options, spelling
 from looper.control import Details, control_of
 from looper.db.resolve import resolve, source_of, unwrap
 from looper.db.scope import Scope, session_of
-from looper.db.transaction import Deadline, Transaction
+from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.db.transactor import Transactor
 from looper.db.types import UserRow, Value
 from looper.errors import ConfigError
 from looper.ledger.ledger import Ledger
 from looper.loop import Looper, call_hook, check_callable, check_spelling
 from looper.options import Duration
-from looper.outbox import Outbox, as_outbox, run_report
+from looper.outbox import Outbox, as_outbox
+from looper.reports.inspector import Inspector
 from looper.table.delivered import Delivered
 from looper.table.limit import Limit
 from looper.table.names import names_of, sorts_of
@@ -42,6 +42,14 @@ _SHARED_NAMES = (
     "group_limit",
 )
 _NOTHING = contextlib.nullcontext()
+
+
+class Listing(NamedTuple):
+    """A table of text, for the page."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
 
 
 class WorkerBase(Looper):
@@ -78,6 +86,10 @@ class WorkerBase(Looper):
         self, report: Callable[[Callable[[Ledger, Transaction], Value]], Value]
     ) -> None:
         """Called before a command looks at the table, with a way to look first."""
+
+    def _listing(self, ledger: Ledger, tx: Transaction) -> Listing | None:
+        """What the page shows of this kind of worker alone."""
+        return None
 
     def _describe(self, details: Details) -> Details:
         """What to tell a host, given what any worker would."""
@@ -188,10 +200,11 @@ def handler_of(worker: WorkerBase) -> Handler:
 def on_database(worker: WorkerBase, handler: Handler, engine: Engine) -> Handler:
     """The handler, with what the framework that owns the database does around it."""
     handler = replace(handler, source=source_of(engine))
-    # A worker may have its own use for the name.
-    if worker.atomic is not True or spelling.is_used(worker, "atomic"):
+    if not worker.atomic or callable(worker.atomic):
         return handler
     if handler.source is None:
+        if spelling.is_used(worker, "atomic"):
+            return handler  # the worker has its own use for the name
         raise ConfigError(
             "atomic is for Django's ORM, with db = looper.django.database(); "
             "with SQLAlchemy, write through current_claim().session"
@@ -255,11 +268,17 @@ def finder_of(worker: WorkerBase) -> Callable[[], Engine] | None:
     return (lambda: bind_of(worker).engine) if callable(option(worker, "db")) else None
 
 
-def inspect_table(worker: WorkerBase, report: Callable[[Ledger, Transaction], T]) -> T:
-    """Run a report on the worker's table, as the worker sees it."""
+def inspector_of(worker: WorkerBase, deadline: Deadline = ORDINARY) -> Inspector:
+    """For the worker's table, as the worker sees it."""
     bind, surroundings = database_of(worker)
-    worker._before_report(functools.partial(run_report, outbox_of(worker), bind, surroundings))
-    return run_report(outbox_of(worker), bind, surroundings, report)
+    with Inspector(outbox_of(worker), bind, surroundings, deadline) as first:
+        worker._before_report(first.look)
+    return Inspector(outbox_of(worker), bind, surroundings, deadline)
+
+
+def inspect_table(worker: WorkerBase, report: Callable[[Ledger, Transaction], T]) -> T:
+    with inspector_of(worker) as inspector:
+        return inspector.look(report)
 
 
 def entered(worker: WorkerBase) -> contextlib.AbstractContextManager[object]:

@@ -6,7 +6,7 @@ import gc
 import time
 
 import pytest
-from sqlalchemy import event, select, text
+from sqlalchemy import StaticPool, event, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 
 import looper.testing
@@ -250,3 +250,48 @@ async def test_a_database_in_memory_works():
     async with engine.connect() as connection:
         assert (await connection.scalars(select(effects))).all() == [1]
     await engine.dispose()
+
+
+@pytest.mark.only("postgresql")
+def test_a_connection_lost_while_the_handler_awaits_costs_no_attempt(db, engine):
+    async def deliver(row):
+        pid = await current_claim().session.scalar(text("SELECT pg_backend_pid()"))
+        db.execute(f"SELECT pg_terminate_backend({pid})")
+        await asyncio.sleep(0.2)
+
+    db.add()
+    assert Worker(engine, "mailings", deliver=deliver).drain() == Counts(postponed=1)
+
+
+@pytest.mark.only("postgresql")
+def test_a_value_that_the_driver_refuses_is_not_logged(db, engine, logs):
+    async def deliver(row):
+        await current_claim().session.execute(effects.insert().values(mailing_id=row.body))
+
+    db.add(body="private")
+    assert Worker(engine, "mailings", deliver=deliver).drain() == Counts(failed=1)
+    assert logs("row.failed") and "private" not in "".join(logs())
+
+
+def test_a_url_works_on_one_event_loop_after_another(db, driver):
+    async def deliver_one():
+        async with (claim := (await next_for_delivery(async_url(db.url, driver), Mailing))[0]):
+            await note(claim)
+
+    db.add(3)
+    for _ in range(3):
+        asyncio.run(deliver_one())
+    assert db.effects() == db.delivered() == [1, 2, 3]
+
+
+@pytest.mark.only("sqlite")
+def test_sessions_do_not_share_the_one_connection_of_a_static_pool(db):
+    async def deliver(row):
+        await note(current_claim())
+        await asyncio.sleep(0.01)
+        assert row.id % 2
+
+    db.add(12)
+    engine = create_async_engine(async_url(db.url), poolclass=StaticPool)
+    assert Worker(engine, "mailings", deliver=deliver, concurrency=4).drain() == Counts(6, failed=6)
+    assert db.effects() == db.delivered() == [1, 3, 5, 7, 9, 11]

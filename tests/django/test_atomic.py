@@ -28,7 +28,15 @@ def test_orm_writes_commit_with_the_mark_and_hooks_run_after(script):
                 except Exception:
                     pass
 
-        worker = Worker(database(), outbox(Note), deliver=deliver, atomic=True, concurrency=3)
+        class Atomic(Worker):
+            atomic = True
+
+            def deliver(self, note):
+                with transaction.atomic():
+                    Owner.objects.count()
+                deliver(note)
+
+        worker = Atomic(database(), outbox(Note), concurrency=3)
         assert (counts := worker.drain()) == Counts(3, failed=2, postponed=1), counts
         assert sorted(Owner.objects.values_list("name", flat=True)) == ["1", "5", "6"]
         assert sorted(seen) == [(1, True), (5, True), (6, True)]
@@ -161,7 +169,8 @@ def test_a_misspelt_field_fails_the_system_check(script, settings, tmp_path, opt
     )
     check = "start.call_command('check')"
     (commands / "mailer.py").write_text(code.replace("schedulde", "scheduled"))
-    script(check).ends()
+    (commands / "remote.py").write_text("import looper, only_on_the_workers_host")
+    assert "looper.W001" in script(check).ends()
     (commands / "mailer.py").write_text(code + "\n")
     output = script(check).ends(1)
     assert "commands.mailer: (looper.E001)" in output and "schedulde_at" in output

@@ -11,7 +11,7 @@ BACKEND = "looper.django.tasks.Backend"
 JOBS = """
 import os, time
 from django.tasks import task
-from lab.models import Owner
+from lab.models import Job, Owner
 from looper import Postpone
 
 ran = []
@@ -35,6 +35,10 @@ def fails(context, how="raise", times=99):
         if how == "hang":
             time.sleep(60)
         raise {"raise": ValueError("no"), "exit": SystemExit(3), "wait": Postpone(0)}[how]
+
+@task
+def orphans():
+    Job.objects.create(owner_id=404)
 
 @task
 def returns_badly():
@@ -97,7 +101,7 @@ def test_a_failure_is_final_unless_retries_are_asked_for(run):
     output = run("""
         finished = []
         def note(task_result, **_):
-            finished.append((task_result.id, task_result.status, sys.exc_info()[0]))
+            finished.append((task_result.id, task_result.status, sys.exception().__class__))
         signals.task_finished.connect(note)
 
         failed = [fails.enqueue(), fails.enqueue("exit"), returns_badly.enqueue()]
@@ -162,6 +166,16 @@ def test_a_task_joins_atomic_and_a_worker_can_be_atomic(run):
         assert [owner.name for owner in Owner.objects.all()] == ["good"]
         assert fresh(good).status == Status.SUCCESSFUL
         assert fresh(bad).errors[0].exception_class is ValueError
+    """).ends()
+
+
+@pytest.mark.only("sqlite", "postgresql")
+def test_a_commit_that_is_refused_is_the_tasks_error(run):
+    run("""
+        result = orphans.enqueue()
+        assert Worker(atomic=True).drain() == Counts(parked=1)
+        assert fresh(result).status == Status.FAILED
+        assert "IntegrityError" in result.errors[0].traceback
     """).ends()
 
 
@@ -235,4 +249,6 @@ def test_sentry_gets_one_event_for_a_failed_task(run, integrations):
         fails.enqueue()
         Worker().drain()
         assert [event["exception"]["values"][0]["type"] for event in events] == ["ValueError"]
+        frames = events[0]["exception"]["values"][0]["stacktrace"]["frames"]
+        assert frames[-1]["function"] == "fails" and not any(f.get("vars") for f in frames)
     """).ends()

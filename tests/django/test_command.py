@@ -334,5 +334,5 @@ def test_call_command_starts_a_daemon_and_leaves_its_caller_alone(manage, comman
 
 
 def test_help_lists_every_verb(manage):
-    assert "pause,resume,drain,table}" in manage("mailer", "--help").ends()
+    assert "pause,resume,drain,table,web}" in manage("mailer", "--help").ends()
     assert "drain" not in manage("linkconsumer", "--help").ends()

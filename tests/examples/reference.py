@@ -17,7 +17,8 @@ SECTIONS = {
     "The loop": "loop.Looper loop.AGAIN loop.run_all backoff.Backoff cli.script.main",
     "The claim": "delivery.helper.next_for_delivery delivery.claim.Claim "
     "delivery.claim.current_claim outbox.Outbox table.delivered.Flag table.delivered.Delete "
-    "table.delivered.Clear table.limit.Limit ledger.reports.Status ledger.reports.Failure",
+    "table.delivered.Clear table.limit.Limit reports.counts.Status "
+    "reports.failures.Failure reports.failures.ErrorGroup reports.why.Explanation",
     "The worker": "worker.worker.Worker delivery.holder.Counts",
     "Tasks and schedules": "tasks.registry.task tasks.offloading.offload "
     "tasks.offloading.offload_many tasks.worker.TaskWorker tasks.status.task_status "
@@ -30,6 +31,8 @@ SECTIONS = {
     "asyncio.claims.Claims asyncio.claims.current_claim asyncio.testing.drain",
     "`looper.django`": "django.outboxes.outbox django.databases.database "
     "django.ledger.CreateLedger django.command.DaemonCommand",
+    "`looper.django.admin` and `.web`": "django.admin.DeliveryAdmin django.web.urls",
+    "`looper.web`": "web.application.app",
     "`looper.django.tasks`": "django.tasks.backend.Backend django.tasks.worker.Worker",
 }
 NOTES = {

@@ -144,6 +144,17 @@ def test_metrics(mailer, db):
     assert 60 <= found["looper_lag_seconds"] < 600 and found["looper_paused"] == 1
 
 
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("options", [(), ("--processes", "2")])
+def test_a_tables_pause_shows_in_status_health_and_metrics(mailer, options):
+    port = start(mailer, M, *options)
+    assert metrics(port)["looper_table_paused"] == 0
+    mailer("table", "pause", M)
+    eventually(lambda: metrics(port)["looper_table_paused"] == 1)
+    assert "paused on every host" in mailer("status", M, "--check")
+    assert get(port, "/healthz")[0] == 200 and "table_paused" in str(get(port, "/healthz")[1])
+
+
 def test_the_port_is_on_loopback_and_needs_no_extra_for_health(project):
     code = """
     import sys; sys.modules["prometheus_client"] = None

@@ -221,7 +221,7 @@ def test_retry_says_that_a_rescheduled_row_needs_none(db, table):
     db.add(body="wrong")
     settle(db, GiveUp("no"))
     db.edit(1, scheduled_at=utc(-1))
-    assert "rescheduled starts afresh" in table("retry", "1", status=1)
+    assert "Row 1 is due" in table("retry", "1", status=1)
     assert deliver_all(db, "mailings") == [1]
 
 
@@ -287,3 +287,27 @@ def test_options_that_contradict_are_refused_in_the_commands_terms(db, table):
     assert "need --flag" in table("status", "--failed", "bad", status=2)
     assert "--null-is-due" in table("status", "--clear", "--null-is-due", status=1)
     assert "--key COLUMNS" in table("status", "--key", "body", status=1)
+
+
+def test_why_discard_and_the_groups_of_errors(db, table):
+    db.add(5)
+    settle(db, GiveUp("no such user 'a'"), GiveUp("no such user 'b'"), ValueError("down"))
+    assert "2       0         GiveUp: no such user *" in table("failed")
+    assert [each["parked"] for each in table("failed", "--groups", "--json")] == [2, 0]
+    assert "Row 4 is due, and next in line." in table("why", "4")
+    found = table("why", "01", "x", "--json", status=1)
+    assert [(each["key"], each["state"]) for each in found] == [("01", "parked"), ("x", "missing")]
+    assert "Row 5 is due, with 1 row(s) ahead" in table("retry", "5", status=1)
+    assert "give either" in table("discard", status=2)
+    assert "needs some text" in table("discard", "--error", "", status=2)
+    assert table("discard", "--error", "no such user") == "2 row(s) discarded\n"
+    assert "1 row(s) discarded" in table("discard", "5", "1", status=1)
+    assert [each["key"] for each in table("failed", "--discarded", "--json")] == [1, 2, 5]
+    assert table("retry", "--all", "--discarded") == "3 row(s) will be retried\n"
+    assert [table(verb)[:7] for verb in ("resume", "pause", "pause")] == [
+        "not pau",
+        "paused ",
+        "already",
+    ]
+    assert "paused on every host" in table("status") and table("status", "--json")["paused"] is True
+    assert table("resume") == "resumed\n"

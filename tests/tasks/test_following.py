@@ -168,6 +168,8 @@ def test_many_calls_are_stored_all_or_none_even_under_autocommit(db):
     engine = create_engine(db.url, isolation_level="AUTOCOMMIT")
     with pytest.raises(DBAPIError) as refused:
         offload_many(engine, step, [("private" * 100_000,)] * 8 + [("last",)])
+    with engine.connect() as connection, pytest.raises(DBAPIError):
+        offload_many(connection, step, [("x" * 700_000,)] * 8 + [("last",)])
     engine.dispose()
     assert len(db.column("SELECT id FROM looper_tasks")) == 1 and "private" not in str(
         refused.value

@@ -104,9 +104,9 @@ class Backend(BaseTaskBackend):
         result = records.unpack(row)
         if status.state == "done":
             records.update(result, status=TaskResultStatus.SUCCESSFUL)
-        elif status.state == "parked":
-            if result.finished_at is None:  # its worker was killed, or could not load it
-                result.errors.append(records.error_of(LooperError, status.error or ""))
+        elif status.state in ("parked", "discarded"):
+            if result.finished_at is None or not result.errors:  # it was not the task that raised
+                result.errors.append(records.error_of(LooperError, status.error or status.state))
             records.update(result, status=TaskResultStatus.FAILED)
         else:
             running = status.state == "running" and result.status == TaskResultStatus.RUNNING

@@ -21,7 +21,7 @@ from looper.delivery.outcome import steering
 from looper.django.tasks import records
 from looper.django.tasks.backend import Backend
 from looper.django.tasks.records import Result
-from looper.errors import ConfigError, Postpone
+from looper.errors import ConfigError, LooperError, Postpone
 from looper.ledger.outcome import Kind
 from looper.processes import supervision
 from looper.table.spec import Spec
@@ -145,9 +145,15 @@ def _announce_end(sender: type, result: Result, outcome: Kind, error: BaseExcept
     if outcome is Kind.DELIVERED:
         task_finished.send_robust(sender, task_result=result)
     elif outcome is Kind.PARKED:
-        records.update(result, status=TaskResultStatus.FAILED)
+        error = error or LooperError("the task's outcome could not be stored")
+        if result.status != TaskResultStatus.FAILED:  # it returned, and its commit failed
+            result.errors.append(records.error_of(type(error), log.trace(error)))
+            records.update(result, status=TaskResultStatus.FAILED)
+        # Django's receiver logs what is being handled, so that is a copy with no local variables.
+        _, copy, frames = log.exc_info(error)
         try:
-            raise error or RuntimeError("the task's outcome could not be stored")
-        except BaseException:  # receivers read the exception from `sys.exc_info()`
+            raise copy
+        except BaseException:
+            copy.__traceback__, copy.__context__ = frames, None
             with log.reported(error):
                 task_finished.send_robust(sender, task_result=result)

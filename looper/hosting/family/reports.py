@@ -115,6 +115,8 @@ def _merged(parts: Sequence[Details], departed: Details) -> Details:
         merged[name] = sum(part.get(name, 0) for part in (*parts, departed))
     for name in merged.keys() & {"running", "problems"}:
         merged[name] = [each for part in parts for each in part.get(name, ())]
+    if "table_paused" in merged:
+        merged["table_paused"] = any(part.get("table_paused") for part in parts)
     if outages := [part["outage_seconds"] for part in parts if part.get("outage_seconds")]:
         merged["outage_seconds"] = max(outages)
     return merged

@@ -55,6 +55,8 @@ def _samples(report: Report, table: dict[str, float]) -> Iterator[_Sample]:
         yield _Sample("last_poll_timestamp_seconds", "When the last poll began.", report.last_poll)
     for process in report.processes:
         yield from _of_process(process) if process["state"] != "retiring" else ()
+    if "table_paused" in details:
+        yield _Sample("table_paused", "1 if paused on every host.", details["table_paused"])
     if "handled" not in details:
         return  # it is no worker, and has no table
     for name, (kinds, text) in _COUNTERS.items():
@@ -64,7 +66,7 @@ def _samples(report: Report, table: dict[str, float]) -> Iterator[_Sample]:
     for state, value in table.items():
         if state == "lag":
             yield _Sample("lag_seconds", "How long the oldest due row has waited.", value)
-        else:
+        elif state != "paused":
             yield _Sample(
                 "rows", "Undelivered rows in the table.", value, labels=[("state", state)]
             )

@@ -58,12 +58,12 @@ class TableWatch:
         return self._counts
 
     def _count(self) -> None:
-        from looper.ledger import reports
+        from looper.reports import counts
         from looper.worker.settings import inspect_table
 
         began, self._counts = time.monotonic(), {}
         try:
-            self._counts = vars(inspect_table(self._worker, reports.status))
+            self._counts = vars(inspect_table(self._worker, counts.status))
         except Exception as error:
             log.debug("metrics.uncounted", error=log.summary(error))
         # However often it is scraped, counting takes at most a tenth of the time.

@@ -43,7 +43,11 @@ class Server(socketserver.ThreadingTCPServer):
             # Not the whole report: its errors and keys are not for whoever can reach the port.
             reports = [each.report() for each in self.hosted]
             healthy = all(report.healthy for report in reports)
-            loopers = {r.name: {"state": r.state, "problems": r.problems} for r in reports}
+            loopers = {
+                r.name: {"state": r.state, "problems": r.problems}
+                | ({"table_paused": True} if r.details.get("table_paused") else {})
+                for r in reports
+            }
             body = json.dumps({"healthy": healthy, "loopers": loopers}) + "\n"
             return 200 if healthy else 503, "application/json", body.encode()
         if path != "/metrics":

@@ -103,9 +103,20 @@ def _import(name: str) -> ModuleType:
     return sys.modules[name]
 
 
+class NoTable(ConfigError):
+    """The target is not a worker."""
+
+
 def as_worker(looper: Looper) -> "Worker":
     from looper.worker.worker import Worker  # imports SQLAlchemy
 
     if not isinstance(looper, Worker):
-        raise ConfigError(f"{type(looper).__name__} is not a Worker, so it has no table")
+        raise NoTable(f"{type(looper).__name__} is not a Worker, so it has no table")
     return looper
+
+
+def worker_behind(looper: Looper) -> "Worker":
+    """As `as_worker`, but a Scheduler with a db has a table too."""
+    from looper.schedule.scheduler import Scheduler
+
+    return (isinstance(looper, Scheduler) and looper._worker()) or as_worker(looper)

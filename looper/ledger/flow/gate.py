@@ -174,4 +174,5 @@ class Gate:
         for row in rows:
             if row.kind in (Kind.HOLD, Kind.GROUP_HOLD):
                 group = None if row.kind == Kind.HOLD else row.item
-                allowance.holds[group] = row.ends_at - self.ledger.clock.now(tx)
+                seconds = row.ends_at - self.ledger.clock.now(tx)
+                allowance.holds[group] = max(seconds, allowance.holds.get(group, seconds))

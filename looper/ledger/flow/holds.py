@@ -13,7 +13,7 @@ from looper.db.errors import Busy
 from looper.db.transaction import ORDINARY, Transaction
 from looper.db.types import Key, Value
 from looper.errors import ConfigError
-from looper.ledger.flow.store import FlowRow, Kind, Store
+from looper.ledger.flow.store import FOR_EVER, FlowRow, Kind, Store
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import Hold, Outcome
 
@@ -24,23 +24,30 @@ _LONGEST_LABEL = 200
 class Holds:
     """Owns what this process knows of them. Most outboxes never have one, nor its table."""
 
+    _changed_at = -math.inf  # when this process last paused or resumed an outbox
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._store = ledger, Store(ledger.sql)
-        self._has_table = ledger.spec.gated
+        self.has_table = ledger.spec.gated
         self._forgotten_at = -math.inf
         self._seen = (-math.inf, -math.inf)  # when it last looked, and when the hold ended
 
     def forget(self) -> None:
         self._forgotten_at = time.monotonic()
 
+    @classmethod
+    def forget_all(cls) -> None:
+        cls._changed_at = time.monotonic()
+
     def ends_at(self, tx: Transaction) -> float | None:
         """When a hold on the outbox ends, by the monotonic clock. It looks only now and then."""
         now, (looked_at, ends_at) = time.monotonic(), self._seen
-        good_for = _LOOK_SECONDS if self._has_table else _TABLE_SECONDS
-        if looked_at <= max(now - good_for, self._forgotten_at):
-            self._has_table = self._has_table or has_table(self._ledger, tx)
-            rows = self._store.read(tx, [Kind.HOLD]) if self._has_table else []
-            ends_at = now + rows[0].ends_at - self._ledger.clock.now(tx) if rows else -math.inf
+        good_for = _LOOK_SECONDS if self.has_table else _TABLE_SECONDS
+        if looked_at <= max(now - good_for, self._forgotten_at, Holds._changed_at):
+            self.has_table = self.has_table or has_table(self._ledger, tx)
+            rows = self._store.read(tx, [Kind.HOLD]) if self.has_table else []
+            latest = max((row.ends_at for row in rows), default=None)
+            ends_at = -math.inf if latest is None else now + latest - self._ledger.clock.now(tx)
             self._seen = now, ends_at
         return ends_at if ends_at > now else None
 
@@ -74,6 +81,11 @@ class Holds:
                 for key, each in outcomes.items()
             }
         return dict(outcomes)
+
+
+def is_pause(opens_at: float) -> bool:
+    """Whether a hold that ends at this time, on any clock, lasts until someone resumes."""
+    return FOR_EVER / 2 < opens_at < math.inf
 
 
 def has_table(ledger: Ledger, tx: Transaction) -> bool:

@@ -10,6 +10,8 @@ from looper.db.transaction import Transaction
 from looper.ledger.sql import Sql
 
 FOR_EVER = 1e12
+PAUSE = "pause"
+TALLY_SECONDS = 120  # how long a tally is kept
 
 
 class Kind(enum.StrEnum):
@@ -21,8 +23,9 @@ class Kind(enum.StrEnum):
     TERMS = "terms"  # some worker takes the limit to be `item`
     RATE = "rate"  # the next call may start when this ends
     GROUP_RATE = "group rate"  # the same, for the group `item`
-    HOLD = "hold"  # nothing starts until this ends
+    HOLD = "hold"  # nothing starts until this ends; the item is empty, or PAUSE
     GROUP_HOLD = "group hold"  # the same, for the group `item`; the note is its values
+    TALLY = "tally"  # the worker `item` has delivered and failed as many rows as the note says
 
 
 class FlowRow(NamedTuple):

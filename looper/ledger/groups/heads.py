@@ -12,6 +12,7 @@ from looper.db.types import DriverRow, Params
 from looper.ledger.groups.rota import Group
 from looper.ledger.recover import SUSPECT
 from looper.ledger.sql import Sql
+from looper.ledger.standing import keeps_its_place
 
 
 class Standing(enum.IntEnum):
@@ -37,7 +38,7 @@ class Heads:
         self._terms: list[tuple[str | None, str, str]] = []
         # An index has the rows with NULL apart, at one end or the other, so each is a query.
         self._choices: list[list[str]] = (
-            [[sql.in_line]] if self._in_order else [[sql.where], [sql.free]]
+            [[keeps_its_place(sql)]] if self._in_order else [[sql.where], [sql.free]]
         )
         self._add_ranks()
         self._add_time(mixed)

@@ -5,13 +5,14 @@ They mostly run on a connection of the application's, inside its transaction.
 
 import abc
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Engine, text
 from sqlalchemy.types import TypeEngine
 
+from looper.db import internals
 from looper.db.transaction import Transaction, cursor_of
 from looper.db.types import Params
 
@@ -49,6 +50,7 @@ class TaskOps(abc.ABC):
     """`table` and `ledger` are always names that are ready for SQL."""
 
     most_at_once = 100_000  # for `insert_tasks`
+    begin = "BEGIN"
 
     @abc.abstractmethod
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
@@ -101,6 +103,25 @@ class TaskOps(abc.ABC):
     def committing(self, connection: Connection) -> contextlib.AbstractContextManager[object]:
         """The quickest way to have statements committed, each of which can stand alone."""
         return connection.begin()
+
+    @contextlib.contextmanager
+    def as_one(self, connection: Connection) -> Iterator[None]:
+        """Keep statements together on the caller's connection, though it may be in autocommit."""
+        if not internals.is_autocommit(connection) or self.has_begun(connection):
+            yield
+            return
+        connection.exec_driver_sql(self.begin)
+        try:
+            yield
+        except BaseException:
+            if not connection.invalidated:
+                connection.exec_driver_sql("ROLLBACK")
+            raise
+        connection.exec_driver_sql("COMMIT")
+
+    @abc.abstractmethod
+    def has_begun(self, connection: Connection) -> bool:
+        """Whether the database has a transaction open, whatever SQLAlchemy thinks."""
 
     def survives_errors(self, connection: Connection) -> bool:
         """Whether the connection can go on after a statement has failed."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from sqlalchemy import ColumnElement, literal_column
+from sqlalchemy import ColumnElement, Connection, literal_column
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
@@ -66,6 +66,15 @@ class MySQLTasks(TaskOps):
     def is_held_until(self, tx: Transaction, ledger: str, task_id: int, until: float) -> bool:
         query = f"SELECT 1 FROM {ledger} WHERE key_1 = :id AND held_until >= :until"
         return _finds(tx, query, {"id": task_id, "until": until})
+
+    def has_begun(self, connection: Connection) -> bool:
+        # Not every driver says. Outside a transaction, a savepoint is gone at once.
+        connection.exec_driver_sql("SAVEPOINT looper_probe")
+        try:
+            connection.exec_driver_sql("RELEASE SAVEPOINT looper_probe")
+        except DBAPIError:
+            return False
+        return True
 
     def searched_schemas(self, tx: Transaction) -> list[str]:
         return [tx.scalar("SELECT database()")]

@@ -49,9 +49,12 @@ class PostgreSQLTasks(TaskOps):
 
     def committing(self, connection: Connection) -> contextlib.AbstractContextManager[object]:
         # A pool's listener may have begun a transaction, to hold its settings.
-        if driver_for(connection).in_transaction():
+        if self.has_begun(connection):
             return connection.begin()
         return _autocommit(connection)
+
+    def has_begun(self, connection: Connection) -> bool:
+        return driver_for(connection).in_transaction()
 
     def survives_errors(self, connection: Connection) -> bool:
         return bool(driver_of(connection).autocommit)

@@ -25,6 +25,8 @@ from looper.db.types import Params
 
 
 class SQLiteTasks(TaskOps):
+    begin = "BEGIN IMMEDIATE"
+
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
         return literal(datetime.now(UTC), kind)
 
@@ -54,6 +56,9 @@ class SQLiteTasks(TaskOps):
     def locking(self, tx: Transaction, query: str) -> str:
         tx.write()
         return query
+
+    def has_begun(self, connection: Connection) -> bool:
+        return in_transaction(connection)
 
     def create_database(self, engine: Engine) -> None:
         if os.path.exists(engine.url.database or "."):
