@@ -45,7 +45,10 @@ def urls(*targets: object, authorize: Callable[[HttpRequest], object]) -> list[U
         response = HttpResponseRedirect(answer.location) if answer.location else HttpResponse()
         response.status_code, response.content = answer.status_code, answer.get_data()
         for name, value in answer.headers:
-            response[name] = value
+            if name == "Set-Cookie":
+                response.cookies.load(value)
+            else:
+                response[name] = value
         return response
 
     # Under ATOMIC_REQUESTS, the request's lock on SQLite would keep the page's own writes out.

@@ -11,9 +11,10 @@ from looper.ledger.flow.store import PAUSE, FlowRow, Kind, Store
 from looper.ledger.ledger import Ledger
 from looper.ledger.standing import blocks, keeps_its_place
 from looper.reports.rows import Standing
-from looper.reports.sample import MOST_ROWS, count_up_to
+from looper.reports.sample import MOST_ROWS, count_up_to, pending_rows
 from looper.table.limit import Limit
 
+_READ_WHOLE = 50_000
 _RATE_SECONDS = 0.5  # a rate that is booked less far ahead is not what holds a row up
 
 
@@ -159,16 +160,23 @@ class Place:
         if self._ledger.spec.null_is_due:
             untimed = row.position is None and not row.has_entry
             yield f"{schedule.sql} IS NULL AND {lower_key if untimed else '1 = 1'}", params
-        window = schedule.window(self._since() + 1, None)
+        window = schedule.window(self._since() + 1, row.position)
         seconds = (
             schedule.window(self._since(), None)["reading"] if row.has_entry else self._seconds
         )
         if seconds is not None:
-            # An index has only one spelling in order.
             bound = f"{schedule.sql} <= {schedule.stored(':until')}"
-            by_index = "1 = 1" if schedule.spelling else bound
+            by_index = bound if self._goes_by_index() else "1 = 1"
             tie = f"{schedule.seconds} = :seconds AND {lower_key}"
             yield (
                 f"{by_index} AND ({schedule.seconds} < :seconds OR ({tie}))",
                 params | {"seconds": seconds, "until": window["high"]},
             )
+
+    def _goes_by_index(self) -> bool:
+        """It has only one spelling of times in order, but a large table can't be read whole."""
+        schedule, rows = self._ledger.target.schedule, f"FROM {pending_rows(self._ledger)}"
+        if schedule is None or schedule.spelling is None:
+            return True
+        is_large = count_up_to(self._tx, rows, {}, _READ_WHOLE) == _READ_WHOLE
+        return is_large and self._row.position is not None

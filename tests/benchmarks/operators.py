@@ -3,17 +3,16 @@
 Ten million rows are due, behind 100,000 that are parked.
 """
 
-import os
 import re
 import statistics
 import sys
 import time
-from pathlib import Path
 
 from werkzeug.test import Client
 
 from looper import Outbox
 from looper.web import app
+from tests.benchmarks.footprint import cpu_seconds
 from tests.benchmarks.harness import databases, fill, park, rest
 from tests.support import LEDGER
 
@@ -29,17 +28,7 @@ def timed(call):
 
 def busy_seconds(db):
     """The CPU time of the server's processes or, with no server, of this one."""
-    if not db.server:
-        return time.process_time()
-    ticks = 0
-    for file in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            fields = file.read_text().rpartition(")")[2].split()
-        except OSError:
-            continue
-        if db.server.process.pid in (int(file.parent.name), int(fields[1])):
-            ticks += sum(map(int, fields[11:15]))
-    return ticks / os.sysconf("SC_CLK_TCK")
+    return cpu_seconds(db.server.process.pid) if db.server else time.process_time()
 
 
 def measure(db):

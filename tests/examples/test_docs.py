@@ -100,3 +100,16 @@ def test_the_async_and_tracing_pages(db, spawn):
     db.execute("ALTER TABLE mailings ADD COLUMN traceparent TEXT")
     db.add()
     spawn(f"{code}\nassert worker.drain().delivered == 1").ends()
+
+
+@pytest.mark.only("sqlite")
+def test_the_page_in_a_flask_site(db, spawn):
+    (code,) = blocks("docs/operating.md")
+    check = """
+site.secret_key, client = "for the test", site.test_client()
+assert client.get("/looper/mailings/").status_code == 403
+with client.session_transaction() as session:
+    session["role"] = "staff"
+assert "Backlog" in client.get("/looper/mailings/").text
+"""
+    spawn(code + check).ends()

@@ -65,7 +65,7 @@ def test_status_counts_each_row_once_and_names_the_holder(db, table):
     holder = f"{socket.gethostname()[:60]}:{os.getpid()}"
     counts = {"due": 3, "scheduled": 3, "running": 1, "retrying": 1, "parked": 1}
     assert (found.pop("unscheduled"), found.pop("filtered")) == (1, 0)
-    assert found.pop("held") == []
+    assert [found.pop(name) for name in ("held", "discarded", "paused")] == [[], 0, False]
     assert found == {"table": "mailings", **counts, "holders": {holder: [6]}, "missing_index": None}
     assert f"{holder}: 6" in table("status")
     only = table("status", "--json", "--where", "id < 3")
@@ -120,7 +120,7 @@ def test_looking_works_while_the_application_holds_the_write_lock(db, table):
 def test_failed_lists_rows_and_retry_starts_them_afresh(db, table):
     db.add(3)
     settle(db, ValueError("full \x1b[31m\nmore"), GiveUp("never"), GiveUp("nor this"))
-    _, *lines = table("failed").splitlines()
+    _, *lines = table("failed").partition("\n\n")[0].splitlines()
     assert [line.split()[:3] for line in lines] == [
         ["2", "1", "parked"],
         ["3", "1", "parked"],
