@@ -120,8 +120,11 @@ class Outbox(Spec[R]):
         with Inspector.here(self, db) as inspector:
             inspector.set_paused(False)
 
-    def ledger(self, metadata: MetaData) -> Table:
-        """Declare the ledger in `metadata`, so that Alembic creates it and doesn't drop it."""
+    def ledger(self, metadata: MetaData, *, flow: bool = False) -> Table:
+        """Declare the ledger in `metadata`, so that Alembic creates it and doesn't drop it.
+
+        With `flow`, also the table that a pause, a hold and the page's chart need.
+        """
         table = columns.declared_table(self)
         if table is None and (table := metadata.tables.get(self.table)) is None:
             raise ConfigError(
@@ -130,7 +133,7 @@ class Outbox(Spec[R]):
         keys = columns.key_columns(self, table, columns.unique_keys(table))
         mark = columns.mark_name(columns.mark_column(self, table))
         name = names.name_in_metadata(table.metadata, table, mark)
-        if self.gated:
+        if self.gated or flow:
             flow_table(metadata, table.schema)
         return ledger_table(metadata, name, table, table.schema, keys, self)
 
