@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from sqlalchemy import MetaData, Table
 
+from looper import options
 from looper.db.resolve import Database
 from looper.db.transaction import Transaction
 from looper.db.types import UserRow, Value
@@ -72,6 +73,8 @@ class Outbox(Spec[R]):
             discarded: The discarded rows instead.
         """
         match = _match(error)
+        if limit is not None:
+            options.number("limit", limit, least=0)
         return inspect(
             self,
             db,
@@ -157,7 +160,9 @@ def _match(error: str | None) -> Match | None:
 def _choice(
     verb: str, keys: Sequence[Value], every: bool, error: str | None, discarded: bool
 ) -> Choice:
-    if keys and (every or error is not None):
-        raise ConfigError(f"give {verb}() either keys, or all=True or error=, not both")
+    if keys and (every or discarded or error is not None):
+        raise ConfigError(
+            f"give {verb}() either keys, or all=True or error= with their options, not both"
+        )
     match = _match(error)
     return Choice(None if every or match else keys, match, discarded)

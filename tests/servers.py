@@ -6,6 +6,7 @@ be in the same folder.
 """
 
 import copy
+import functools
 import glob
 import os
 import shutil
@@ -53,6 +54,17 @@ def chosen_build(variable, name):
     return None
 
 
+def memory_folder():
+    """Each test creates and drops a database, which is much quicker where files are in memory."""
+    folder = "/dev/shm"
+    return folder if os.path.isdir(folder) and shutil.disk_usage(folder).free > 8e9 else None
+
+
+@functools.cache
+def admin_engine(url):
+    return create_engine(url, isolation_level="AUTOCOMMIT", poolclass=NullPool)
+
+
 class Server:
     """`durable` leaves fsync on. Without it, a commit still survives a kill of the server."""
 
@@ -68,7 +80,9 @@ class Server:
     def make_home(self):
         self.port = free_port()
         self.process = None
-        self.home = Path(tempfile.mkdtemp(prefix="looper-"))
+        self.home = Path(
+            tempfile.mkdtemp(prefix="looper-", dir=None if self.durable else memory_folder())
+        )
         if self.user:
             shutil.chown(self.home, self.user)
 
@@ -83,8 +97,7 @@ class Server:
 
     def admin(self, *statements):
         """Run statements outside any transaction. Returns the last one's rows, if it has any."""
-        engine = create_engine(self.url(), isolation_level="AUTOCOMMIT", poolclass=NullPool)
-        with engine.connect() as connection:
+        with admin_engine(self.url()).connect() as connection:
             for statement in statements:
                 result = connection.exec_driver_sql(statement)
             return result.all() if result.returns_rows else None

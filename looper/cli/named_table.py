@@ -56,6 +56,7 @@ class NamedTable:
                 return
             try:
                 with Inspector.here(*table_options.described(self._given)) as described:
+                    described.is_the_workers = False
                     yield described
             except ConfigError as error:
                 raise table_options.in_own_terms(error) from None

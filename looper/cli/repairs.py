@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from looper.reports.inspector import Inspector
 
 _EXPLAINED = 10
+_ONLY_WITH_THESE_OPTIONS = (
+    "A row that had never run stays discarded only if the worker has these same options; "
+    "to be sure of that, name its TARGET."
+)
 
 
 def _some_text(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -65,6 +69,8 @@ def _repair(verb: str, named: NamedTable, every: bool, error: str | None, discar
 
     if bool(named.keys) == bool(every or error):
         raise click.UsageError(f"give either the keys to {verb}, or --all, or --error TEXT")
+    if named.keys and discarded:
+        raise click.UsageError("--discarded goes with --all or --error; a key needs no option")
     with named.opened() as inspector:
         repair = inspector.retry if verb == "retry" else inspector.discard
         keys = inspector.look(lambda ledger, tx: keys_for(ledger, tx, named.keys))
@@ -77,6 +83,8 @@ def _repair(verb: str, named: NamedTable, every: bool, error: str | None, discar
         refusal = refuse(inspector, left, what) if left else None
     if count or not left:
         say(f"{count} row(s) {'will be retried' if verb == 'retry' else 'discarded'}")
+    if verb == "discard" and count and named.keys and not inspector.is_the_workers:
+        click.echo(_ONLY_WITH_THESE_OPTIONS, err=True)
     if refusal:
         raise refusal
 

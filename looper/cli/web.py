@@ -35,7 +35,8 @@ def web(targets: Sequence[str], every: bool, host: str, port: int, **described: 
     boards = [Board(table_options.described(given)[::-1])] if given else []
     for settings in [] if given else chosen(targets, every):
         try:
-            boards.append(Board(load(settings), settings.name))
+            has_own_name = ":" not in settings.name  # from [tool.looper.daemons]
+            boards.append(Board(load(settings), settings.name if has_own_name else None))
         except NoTable:
             if not every:
                 raise

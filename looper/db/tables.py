@@ -95,7 +95,7 @@ def _holds(actual: UserType, wanted: UserType, driver: Dialect) -> bool:
     if actual_sql == wanted_sql:
         return True
     if isinstance(actual, Integer) and isinstance(wanted, Integer):
-        has, needs = _integer_range(actual_sql), _integer_range(wanted_sql)
+        has, needs = integer_range(actual_sql), integer_range(wanted_sql)
         return has.start <= needs.start and has.stop >= needs.stop
     if isinstance(actual, Enum) or isinstance(wanted, Enum):
         return False
@@ -110,7 +110,7 @@ def _holds(actual: UserType, wanted: UserType, driver: Dialect) -> bool:
     )
 
 
-def _integer_range(sql: str) -> range:
+def integer_range(sql: str) -> range:
     bits = next((bits for name, bits in _INTEGER_BITS.items() if sql.startswith(name)), 32)
     return range(2**bits) if "UNSIGNED" in sql else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
 

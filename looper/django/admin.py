@@ -1,6 +1,7 @@
 """Each row's delivery state in Django's admin, with actions to retry and discard."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
@@ -31,8 +32,8 @@ else:
 class DeliveryAdmin(_Base):
     """A mixin, to put before `ModelAdmin`.
 
-    It adds a `delivery_state` column, a read-only `delivery` field that says why, and the actions
-    `retry_delivery` and `discard_delivery`, which need the model's change permission.
+    It adds a `looper_state` column, a read-only `looper_delivery` field that says why, and the
+    actions `retry_delivery` and `discard_delivery`, which need the model's change permission.
 
     Attributes:
         outbox: The same `outbox(...)` that the worker has as its table.
@@ -49,11 +50,20 @@ class DeliveryAdmin(_Base):
             self.actions = (*self.actions, "retry_delivery", "discard_delivery")
 
     def get_list_display(self, request: HttpRequest) -> Any:
-        return _with(super().get_list_display(request), "delivery_state")
+        return _with(super().get_list_display(request), "looper_state")
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         own = super().get_readonly_fields(request, obj)
-        return own if obj is None else _with(own, "delivery")
+        return own if obj is None else _with(own, "looper_delivery")
+
+    def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:
+        # The form drops fractions of a second. As a new time, that would send a parked row.
+        row = super().save_form(request, form, change)
+        for name, before in form.initial.items() if change else ():
+            after = getattr(row, name, None) if isinstance(before, datetime) else None
+            if after is not None and after == before.replace(microsecond=0):
+                setattr(row, name, before)
+        return row
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         changelist = super().get_changelist_instance(request)
@@ -76,10 +86,11 @@ class DeliveryAdmin(_Base):
         return changelist
 
     @admin.display(description="delivery")
-    def delivery_state(self, row: Model) -> str | None:
+    def looper_state(self, row: Model) -> str | None:
         return getattr(row, "_looper_state", None)
 
-    def delivery(self, row: Model) -> str:
+    @admin.display(description="delivery")
+    def looper_delivery(self, row: Model) -> str:
         try:
             with self._inspector() as inspector:
                 return str(inspector.look(lambda ledger, tx: explain(ledger, tx, row.pk)))

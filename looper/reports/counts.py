@@ -14,6 +14,7 @@ from looper.reports.pauses import is_paused
 from looper.table.conditions import EVERY_ROW
 from looper.table.marks import NEVER
 
+_LONGEST_LAG = 1e11
 STATES = (
     "due", "scheduled", "running", "retrying", "parked", "discarded", "unscheduled", "filtered"
 )  # fmt: skip
@@ -79,7 +80,8 @@ def status(ledger: Ledger, tx: Transaction) -> Status:
 
 
 def status_of(counts: Counter[str], lag: float, paused: bool) -> Status:
-    return Status(**{state: counts[state] for state in STATES}, lag=round(lag, 3), paused=paused)
+    lag = round(min(lag, _LONGEST_LAG), 3)  # a time may be -infinity
+    return Status(**{state: counts[state] for state in STATES}, lag=lag, paused=paused)
 
 
 def _count_rows(ledger: Ledger) -> list[str]:

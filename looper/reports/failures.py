@@ -15,7 +15,7 @@ from looper.ledger.schema import DISCARDED, PARKED, unpack_error
 from looper.ledger.sql import State
 from looper.ledger.standing import stands
 from looper.reports.counts import failed_elsewhere
-from looper.reports.keys import in_sets
+from looper.reports.keys import in_sets, stored_keys
 from looper.table.marks import NEVER
 
 FAILED_ELSEWHERE = "its flag was set to failed while Looper did not hold it; retry it by its key"
@@ -86,7 +86,8 @@ class Match(NamedTuple):
 
 
 def headline(trace: str) -> str:
-    """The last exception's type and message."""
+    """The last exception's type and message. Of a group, that is its last member's."""
+    trace = trace.rpartition("\nIn that group:\n")[2].rpartition("\nThat led to:\n")[2]
     lines = trace.rpartition("Traceback (most recent call last):\n")[2].splitlines()
     return next((line for line in lines if line.strip() and not line.startswith(" ")), "")
 
@@ -107,7 +108,9 @@ def failures(
     discarded: bool = False,
 ) -> list[Failure]:
     """Parked ones first. With `keys`, only those, and also if they are discarded."""
-    stored = [ledger.target.rows.stored_key(key) for key in keys]
+    stored = stored_keys(ledger, keys)
+    if keys and not stored:
+        return []
     if stored:
         found = [key for some in in_sets(stored) for key in _waiting(ledger, tx, _HAS_ERROR, some)]
     else:

@@ -1,5 +1,6 @@
 """One outbox in one database, opened for reports and repairs."""
 
+import functools
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -11,16 +12,25 @@ from looper.db.resolve import resolve, unwrap
 from looper.db.scope import Scope
 from looper.db.transaction import ORDINARY, Deadline, Transaction
 from looper.db.types import UserRow
+from looper.errors import ConfigError
+from looper.ledger import names
 from looper.ledger.ledger import Ledger
 from looper.reports import pauses, repairs
 from looper.reports.repairs import Choice
+from looper.table import columns
 from looper.table.spec import Spec
 
 T = TypeVar("T")
 
 
 class Inspector:
-    """Owns its connections. A look creates nothing. A Connection is used as it is."""
+    """Owns its connections. A look creates nothing. A Connection is used as it is.
+
+    Attributes:
+        is_the_workers: The outbox is one that workers use, and not one described from memory.
+    """
+
+    is_the_workers = True
 
     def __init__(
         self,
@@ -78,6 +88,20 @@ class Inspector:
             return ledger
         ledger = Ledger(self._transactor, self.spec, read_only=True, deadline=self._deadline)
         if create and not ledger.exists:
+            if not self.is_the_workers:
+                ledger.run(functools.partial(_refuse_other_ledger, ledger), self._deadline)
             ledger = Ledger(self._transactor, self.spec, deadline=self._deadline)
         self._ledger = ledger
         return ledger
+
+
+def _refuse_other_ledger(ledger: Ledger, tx: Transaction) -> None:
+    """The workers would never look at a pause or a discard in a ledger of its own."""
+    table, schema = ledger.target.table, ledger.target.ledger.schema
+    for mark in [*table.real.c.keys(), columns.mark_name(None)]:
+        name = names.usual_name(table.label, mark)
+        if table.dialect.catalog.has_table(tx.connection, schema, name):
+            raise ConfigError(
+                f"the workers on {table.label} use the ledger {name}, and these options mean "
+                "another; name the worker's TARGET, or give the options that its Outbox has"
+            )

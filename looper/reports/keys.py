@@ -9,7 +9,10 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import TypeVar
 
+from sqlalchemy import Integer
+
 from looper import log
+from looper.db.tables import integer_range
 from looper.db.transaction import Transaction
 from looper.db.types import Key, UserColumn, Value
 from looper.errors import ConfigError
@@ -51,10 +54,30 @@ def keys_for(ledger: Ledger, tx: Transaction, texts: Sequence[str]) -> dict[str,
     return {text: found[text] for text in texts if text in found}
 
 
+def stored_keys(ledger: Ledger, keys: Iterable[Value]) -> list[Key]:
+    """Less any that the key's columns can't hold, for which some databases fail the query."""
+    table = ledger.target.table
+    ranges = [_range_of(ledger, column) for column in table.key_columns]
+
+    def fits(key: Key) -> bool:
+        parts = zip(key if table.keys.composite else [key], ranges, strict=True)
+        return all(type(part) is not int or not held or part in held for part, held in parts)
+
+    return list(filter(fits, dict.fromkeys(map(ledger.target.rows.stored_key, keys))))
+
+
 def in_sets(keys: Iterable[T]) -> Iterator[list[T]]:
     rest = iter(keys)
     while some := list(itertools.islice(rest, AT_ONCE)):
         yield some
+
+
+def _range_of(ledger: Ledger, column: UserColumn) -> range | None:
+    table = ledger.target.table
+    if table.dialect.loosely_typed:
+        return integer_range("BIGINT")
+    is_integer = isinstance(column.type, Integer)
+    return integer_range(column.type.compile(table.keys.driver)) if is_integer else None
 
 
 def _by_text(ledger: Ledger, keys: Iterable[Key]) -> dict[str, Value]:
@@ -67,7 +90,7 @@ def _parse(ledger: Ledger, text: str) -> Key:
     with contextlib.suppress(ConfigError, ValueError, ArithmeticError, csv.Error, StopIteration):
         parts = next(csv.reader([text])) if len(columns) > 1 else [text]
         typed = tuple(_typed(*pair) for pair in zip(columns, parts, strict=True))
-        return ledger.target.rows.stored_key(typed if len(typed) > 1 else typed[0])
+        return next(iter(stored_keys(ledger, [typed if len(typed) > 1 else typed[0]])))
     return None
 
 

@@ -13,7 +13,7 @@ from looper.ledger.sql import State
 from looper.ledger.standing import stands
 from looper.reports import failures
 from looper.reports.failures import Match
-from looper.reports.keys import in_sets
+from looper.reports.keys import in_sets, stored_keys
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _in_sets(
             )
         )
     else:
-        chosen = list(dict.fromkeys(map(ledger.target.rows.stored_key, choice.keys)))
+        chosen = stored_keys(ledger, choice.keys)
     return sum(ledger.run(functools.partial(repair_some, some)) for some in in_sets(chosen))
 
 
@@ -85,6 +85,9 @@ def _discard(ledger: Ledger, tx: Transaction, keys: list[Key]) -> int:
     sql = ledger.sql
     # With its row locked, no claim can come between the look and the write.
     locked = sql.ops.lock(tx, keys)
+    # While the outbox is paused, no claim would come to take a dead worker's row over.
+    abandoned = f"token IS NOT NULL AND held_until < {sql.clock} - :grace"
+    update_entries(sql, tx, locked, "token = NULL, flagged = 0", abandoned, {"grace": ledger.grace})
     waiting = failures.waiting_among(ledger, tx, locked)
     untouched = set(locked).difference(waiting)
     done = update_entries(

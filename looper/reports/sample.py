@@ -48,11 +48,14 @@ def sample(ledger: Ledger, tx: Transaction) -> Sample:
     if entries.total() > MOST_ENTRIES:
         at_least |= {"running", "retrying", "parked", "discarded"}
     lag = _wait_of_some(ledger, tx, params, entries.total())
-    # A row with an entry is taken for one of the due, unless its flag says otherwise.
-    waiting = entries.total() - entries.pop("due", 0)
-    elsewhere = min(entries["parked"] + entries["discarded"], flagged.get("parked", 0))
-    found["due"] = max(found["due"] - waiting + elsewhere, 0)
-    found += entries
+    # Rows with an entry are counted by that. Some of them show which states to take them from.
+    of_row = sql.of_row(f"CASE WHEN {sql.pending} THEN {_by_row(ledger)} END")
+    some = Counter[str]()
+    if ledger.exists:
+        some = _tally(tx, of_row, f"{sql.ledger} _entry", params, FEW_ENTRIES)
+    for state in found:
+        found[state] -= round(entries.total() * some[state] / (some.total() or 1))
+    found = +found + entries
     found["running"] = max(found["running"], flagged.get("running", 0))
     found["parked"] = max(found["parked"], flagged.get("parked", 0) - found["discarded"])
     status = counts.status_of(found, lag, is_paused(ledger, tx))
@@ -73,13 +76,16 @@ def _count_entries(ledger: Ledger, tx: Transaction) -> Counter[str]:
 
 
 def _count_pending(ledger: Ledger, tx: Transaction, params: Params, most: int) -> Counter[str]:
-    sql = ledger.sql
-    state = (
-        f"CASE WHEN NOT coalesce({sql.where}, 1 = 0) THEN 'filtered' "
+    return _tally(tx, _by_row(ledger), pending_rows(ledger), params, most)
+
+
+def _by_row(ledger: Ledger) -> str:
+    """The state of a pending row that has no entry."""
+    return (
+        f"CASE WHEN NOT coalesce({ledger.sql.where}, 1 = 0) THEN 'filtered' "
         f"WHEN {is_unscheduled(ledger)} THEN 'unscheduled' "
         f"WHEN {is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
     )
-    return _tally(tx, state, pending_rows(ledger), params, most)
 
 
 def pending_rows(ledger: Ledger) -> str:

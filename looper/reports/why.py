@@ -1,5 +1,6 @@
 """Why one row has not been delivered, in a sentence."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,14 +12,14 @@ from looper.ledger.schema import unpack_error
 from looper.ledger.sql import State
 from looper.processes import presence
 from looper.reports.failures import headline
-from looper.reports.keys import key_text, keys_for
+from looper.reports.keys import key_text, keys_for, stored_keys
 from looper.reports.queue import Hold, Place
 from looper.reports.rows import Standing, standings
 from looper.reports.sample import MOST_ROWS
 from looper.table.delivered import Clear
 from looper.wording import one_line, relative, span
 
-_RETRY_NOW = "Retry it to have it run now."
+_RETRY_NOW = "Retry it to end that wait."
 _RETRY_OR_DISCARD = "Mend the cause and retry it, or discard it."
 
 
@@ -57,7 +58,7 @@ def explain_text(ledger: Ledger, tx: Transaction, text: str) -> Explanation:
 
 
 def explain(ledger: Ledger, tx: Transaction, key: Value) -> Explanation:
-    found = standings(ledger, tx, [ledger.target.rows.stored_key(key)])
+    found = standings(ledger, tx, stored_keys(ledger, [key]))
     if not found:
         return missing(ledger, key_text(key))
     (row,) = found.values()
@@ -77,12 +78,25 @@ class _Writer:
         state = self._row.state(self._now)
         own = self._ledger.spec.explain_row(self._tx, self._row.key, state)
         rest, advice = own or getattr(self, f"_{state}")()
+        waits = state in ("scheduled", "retrying", "parked", "discarded")
+        if waits or (state == "due" and self._row.token is not None):
+            advice += self._also_held()
         return Explanation(state, one_line(f"{self._name} {rest}"), advice, self._error)
+
+    def _also_held(self) -> str:
+        place = Place(self._ledger, self._tx, self._row)
+        if place.is_paused():
+            return " Nothing runs until the outbox is resumed."
+        hold = next(place.holds(), None)
+        if hold is None or hold.limit or hold.seconds is None:
+            return ""
+        whose = "its group" if hold.of_group else "the outbox"
+        return f" A handler has also put a hold on {whose}, for {span(hold.seconds)} more."
 
     def _at(self, instant: float) -> str:
         zone = self._ledger.target.zone or UTC
         try:
-            moment = datetime.fromtimestamp(instant, zone)
+            moment = datetime.fromtimestamp(instant or math.inf, zone)  # 0 is for the unreadable
         except (OverflowError, ValueError, OSError):
             return "a time beyond the calendar"
         return f"{moment:%Y-%m-%d %H:%M:%S} {zone} ({relative(instant - self._now)})"
@@ -107,7 +121,7 @@ class _Writer:
     def _filtered(self) -> tuple[str, str]:
         return (
             "is outside this outbox's `where`, or hidden by the Session's loader criteria.",
-            "It runs once it matches, unless it is another worker's.",
+            "Unless it is another worker's, change the row or the `where`, and ask again.",
         )
 
     def _unscheduled(self) -> tuple[str, str]:

@@ -22,9 +22,10 @@ from looper.ledger.ledger import Ledger
 from looper.loop import Looper
 from looper.options import Duration
 from looper.outbox import Outbox
+from looper.reports.rows import standings
 from looper.schedule.job import Job, details
 from looper.tasks import creation, store
-from looper.tasks.schema import JOB_PREFIX, aware, calls, check_name, lock_for, tasks
+from looper.tasks.schema import IF_MISSING, JOB_PREFIX, aware, calls, check_name, lock_for, tasks
 from looper.wording import relative, span
 from looper.worker.settings import Listing
 from looper.worker.worker import Worker
@@ -49,7 +50,7 @@ class Ticks(Worker):
         for job in jobs:
             check_name("a scheduler's name, with its job's,", f"{name}.{job.name}", JOB_PREFIX)
         self._jobs = {f"{JOB_PREFIX}{name}.{job.name}": job for job in jobs}
-        self._planned = False
+        self._planned, self._shown_name = False, name
         # Never parked, for that would end the schedule.
         outbox: Outbox[Any] = Outbox(
             calls,
@@ -59,6 +60,7 @@ class Ticks(Worker):
             max_attempts=1_000_000_000,
             backoff=Backoff(cap=60),
         )
+        outbox.if_missing = IF_MISSING
         super().__init__(db, outbox, concurrency=len(jobs), context=context)
         vars(self).update(
             _looper=control_of(scheduler), loopme=scheduler.loopme, on_error=scheduler.on_error
@@ -89,16 +91,18 @@ class Ticks(Worker):
         locks = [lock_for(name, "") for name in self._jobs]
         found = tx.connection.execute(select(*_PLANNED).where(tasks.c.key_lock.in_(locks)))
         rows, now, lines = {row.name: row for row in found}, store.now(tx.connection), []
+        found_rows = standings(ledger, tx, [row.id for row in rows.values()])
         for name, job in self._jobs.items():
             if (row := rows.get(name)) is None:
-                lines.append([job.name, "never", "once a scheduler has started"])
+                lines.append([job.name, "", "never", "once a scheduler has started"])
                 continue
             last = json.loads(row.arguments).get("last_run")
             since = f"{span(now.timestamp() - last)} ago" if last else "never"
-            lines.append(
-                [job.name, since, relative((aware(row.scheduled_at) - now).total_seconds())]
-            )
-        return Listing("Schedules", ["Job", "Last run", "Next run"], lines)
+            next_run = relative((aware(row.scheduled_at) - now).total_seconds())
+            if (state := found_rows[row.id].state(now.timestamp())) in ("running", "discarded"):
+                next_run = state
+            lines.append([job.name, str(row.id), since, next_run])
+        return Listing("Schedules", ["Job", "Row", "Last run", "Next run"], lines)
 
     def _chores(self, ledger: Ledger) -> None:
         ledger.run(self._plan, Deadline(lock_wait=0.05, cancelled=lambda: not self.running))

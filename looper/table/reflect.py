@@ -137,7 +137,8 @@ def _reflect(
         names = sorted(inspector.get_table_names(schema)) if exists else []
         found = ", ".join([each for each in names if not each.startswith("looper_")][:20])
         url = tx.connection.engine.url
+        remedy = f"use one of: {found}" if found else "it has no tables there, so check the URL"
         raise ConfigError(
             f"there is no table {f'{schema}.{name}' if schema else name!r} in {url.database!r}; "
-            + (f"use one of: {found}" if found else "it has no tables there, so check the URL")
+            f"{spec.if_missing or remedy}"
         ) from None

@@ -33,6 +33,7 @@ class Spec(Generic[R]):
     """The options of an `Outbox`, checked."""
 
     retries_vary = False  # whether `retries_for` depends on the row
+    if_missing: str | None = None  # the remedy, for a table that Looper creates
     keeps_results = False  # whether it has `store_results`
     in_line: str | None = None  # in order, SQL for the rows that keep their place, if not `where`
 

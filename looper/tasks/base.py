@@ -22,7 +22,7 @@ from looper.outbox import Outbox
 from looper.reports.sample import MOST_ROWS, pending_rows
 from looper.table.limit import Limit
 from looper.tasks import creation, flow, store
-from looper.tasks.schema import JOB_PREFIX, NAME, tasks
+from looper.tasks.schema import IF_MISSING, JOB_PREFIX, NAME, tasks
 from looper.tasks.status import look_up
 from looper.worker.settings import Listing
 from looper.worker.worker import Worker
@@ -36,6 +36,7 @@ class TaskOutbox(Outbox[Any]):
     """The rows of some tasks. Those of others are never claimed, and so spend no attempt."""
 
     keeps_results = True
+    if_missing = IF_MISSING
     # No task overtakes one of another name. The names with a colon are not `offload`'s.
     in_line: str | None = escape(f"{NAME}.name NOT LIKE '%:%'")
 

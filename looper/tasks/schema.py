@@ -28,6 +28,7 @@ from looper.errors import ConfigError
 from looper.outbox import Outbox
 
 NAME = "looper_tasks"
+IF_MISSING = "it is created by the first task that is stored, or the first worker that starts"
 MAX_NAME = 200
 JOB_PREFIX = "schedule:"  # begins the name of a row that a Scheduler keeps
 DJANGO_PREFIX = "django:"  # and of one from `django.tasks`

@@ -159,7 +159,7 @@ class Board:
 def _worker_and_name(target: object) -> tuple[Worker, str]:
     if isinstance(target, type) and issubclass(target, Looper):
         target = target()
-    name = type(target).__name__
+    name = getattr(target, "_shown_name", None) or type(target).__name__
     if isinstance(target, tuple) and len(target) == 2:
         target, name = Worker(*target), "Worker"
     if isinstance(target, Scheduler):

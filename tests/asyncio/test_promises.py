@@ -9,9 +9,9 @@ import inspect
 import pytest
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from looper import outbox
 from looper.db.resolve import resolve
 from looper.delivery import helper
+from looper.reports import inspector
 from looper.worker import settings
 from tests.asyncio.conftest import async_url
 from tests.ledger import test_promises
@@ -28,7 +28,7 @@ def on_an_async_driver(kind, driver, monkeypatch):
     def twin(engine):
         return create_async_engine(async_url(engine.url, driver)).sync_engine
 
-    for module in (helper, outbox, settings):
+    for module in (helper, inspector, settings):
         monkeypatch.setattr(module, "resolve", lambda *given: twin(resolve(*given)))
     yield
     assert twin.cache_info().misses

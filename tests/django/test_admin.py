@@ -29,6 +29,7 @@ from looper.django.web import urls
 @admin.register(Note)
 class NoteAdmin(DeliveryAdmin, admin.ModelAdmin):
     outbox = outbox(Note)
+    exclude = ("delivered_at",)
 
 page = urls((database(), outbox(Note)), authorize=lambda request: request.user.is_superuser)
 urlpatterns = [path("admin/", admin.site.urls), path("ops/looper/", include(page))]
@@ -79,7 +80,7 @@ def test_the_admin_shows_states_and_repairs_under_the_change_permission(site):
 
         def states():
             page = viewer.get("/admin/lab/note/").content.decode()
-            return re.findall('field-delivery_state">([^<]*)', page)[::-1]
+            return re.findall('field-looper_state">([^<]*)', page)[::-1]
 
         def act(client, verb, *keys):
             data = {"action": f"{verb}_delivery", "_selected_action": keys}
@@ -88,6 +89,8 @@ def test_the_admin_shows_states_and_repairs_under_the_change_permission(site):
         assert states() == ["delivered", "parked", "parked", "due"]
         change = editor.get("/admin/lab/note/2/change/").content.decode()
         assert "parked after 1 attempt(s): GiveUp: &lt;b&gt;bad" in change
+        form = dict(re.findall(r'name="(scheduled_at_.)" value="([^"]+)"', change), text="edited")
+        assert editor.post("/admin/lab/note/2/change/", form).status_code == 302
         act(viewer, "discard", 2)
         assert states()[1] == "parked"
         assert "2 of 3 row(s) discarded" in act(editor, "discard", 1, 2, 4)

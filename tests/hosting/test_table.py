@@ -311,3 +311,17 @@ def test_why_discard_and_the_groups_of_errors(db, table):
     ]
     assert "paused on every host" in table("status") and table("status", "--json")["paused"] is True
     assert table("resume") == "resumed\n"
+
+
+@sqlite
+def test_a_pause_under_other_options_than_the_workers_is_refused(db, table):
+    db.add(body="new")
+    deliver_all(db, Outbox("mailings", delivered=Flag("body", pending="new", done="sent")))
+    assert "use the ledger looper_mailings_body" in table("pause", status=1)
+
+
+@pytest.mark.only("postgresql")
+def test_infinite_times_and_keys_that_are_too_large(db, table):
+    db.execute("INSERT INTO mailings (scheduled_at) VALUES ('-infinity'), ('infinity')")
+    assert "lag" in table("status") and "beyond the calendar" in table("why", "2")
+    assert "has no row 99999999999" in table("why", "99999999999", status=1)

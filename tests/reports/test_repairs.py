@@ -149,3 +149,32 @@ def test_a_sample_is_exact_until_it_says_otherwise(db, monkeypatch):
     status, at_least, _ = counted()
     assert (status.parked, status.retrying) == (4, 2) and 0 < status.due <= 7
     assert "due" in at_least and "parked" not in at_least
+
+
+def test_a_dead_workers_row_can_be_discarded_during_a_pause(db):
+    db.add()
+    (stale,) = claim(db.engine, MAILINGS)
+    MAILINGS.pause(db.engine)
+    assert MAILINGS.discard(db.engine, 1, 2**70) == 0
+    db.expire()
+    assert "until the outbox is resumed" in MAILINGS.explain(db.engine, 1).advice
+    assert MAILINGS.discard(db.engine, 1) == 1
+    MAILINGS.resume(db.engine)
+    stale.release()
+    assert deliver_all(db, MAILINGS) == [] and MAILINGS.status(db.engine).discarded == 1
+
+
+@pytest.mark.only("sqlite")
+def test_a_group_of_exceptions_goes_by_what_is_in_it(db):
+    db.add(2)
+    fail_with(db, *(ExceptionGroup("tasks", [each]) for each in (OSError("down"), KeyError())))
+    assert [each.error for each in MAILINGS.errors(db.engine)] == ["KeyError", "OSError: down"]
+
+
+def test_a_sample_does_not_take_discarded_future_rows_from_the_due(db, monkeypatch):
+    monkeypatch.setattr(sample, "FEW_ENTRIES", 5)
+    db.add(8, at=utc(900))
+    db.add(3)
+    MAILINGS.discard(db.engine, *range(1, 9))
+    status = inspect(MAILINGS, db.engine, sample.sample).status
+    assert (status.due, status.scheduled, status.discarded) == (3, 0, 8)

@@ -140,7 +140,7 @@ def test_tasks_and_schedules_and_holders_have_their_pages(empty):
     )
     assert "TaskWorker 0 0s 0 0 0 Nightly 0" in words(client.get("/"))
     assert "greet 1 no" in words(page := client.get("/taskworker/")) and "private" not in page.text
-    assert re.search(r"tidy never in \d", words(client.get("/nightly/")))
+    assert re.search(r"tidy 2 never in \d", words(client.get("/nightly/")))
     assert re.search(rf":\d+ has 1: {held[0].key}", words(client.get("/events/")))
 
 
@@ -167,7 +167,7 @@ def test_a_database_that_is_down_is_said_without_its_password(db):
     client = open_page((url, "mailings"), (db.engine, "mailings"))
     page = client.get("/mailings/")
     assert page.status_code == 503 and "refused" in words(page) and "hunter2" not in page.text
-    assert "mailings Its database can't be read mailings 0" in words(client.get("/"))
+    assert "mailings Its table can't be read mailings 0" in words(client.get("/"))
 
 
 @sqlite

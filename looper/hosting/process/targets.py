@@ -119,4 +119,8 @@ def worker_behind(looper: Looper) -> "Worker":
     """As `as_worker`, but a Scheduler with a db has a table too."""
     from looper.schedule.scheduler import Scheduler
 
-    return (isinstance(looper, Scheduler) and looper._worker()) or as_worker(looper)
+    if not isinstance(looper, Scheduler):
+        return as_worker(looper)
+    if (worker := looper._worker()) is None:
+        raise NoTable(f"{type(looper).__name__} has no db, so it has no table")
+    return worker
