@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,9 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         # Under PYTHONDONTWRITEBYTECODE, each of the tests' processes would compile it again.
         compileall.compile_dir(ROOT / "looper", quiet=1)
+    # PyMySQL reads every trusted certificate for each connection, and no test uses TLS.
+    if one := next(Path("/etc/ssl/certs").glob("*.pem"), None):
+        os.environ["SSL_CERT_FILE"] = str(one)
     config.addinivalue_line("markers", "only(*kinds): run on these; mariadb includes mysql")
     config.addinivalue_line("markers", "alone: needs an idle machine, so runs only with -m alone")
 
@@ -47,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
         (kept if wanted else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all the tests and their modules
 
 
 @pytest.hookimpl(wrapper=True)

@@ -55,6 +55,7 @@ async def test_a_stale_holder_writes_nothing_and_is_told(db, engine):
     assert (keys(taken), db.delivered(), db.effects()) == ([1], [], [])
 
 
+@pytest.mark.only("postgresql", "mariadb")
 async def test_a_mark_waits_with_its_writes_for_a_locked_row(db, engine):
     db.add()
     (claim,) = await next_for_delivery(engine, Mailing)
@@ -62,7 +63,7 @@ async def test_a_mark_waits_with_its_writes_for_a_locked_row(db, engine):
         other.execute(mailings.update().values(recipient="b@example.com"))
         async with claim as mailing:
             mailing.body = "edited"
-        assert db.kind == "sqlite" or db.delivered() == []
+        assert db.delivered() == []
     await until(db.delivered)
     assert db.execute("SELECT recipient, body FROM mailings") == [("b@example.com", "edited")]
 

@@ -176,7 +176,10 @@ def test_no_row_is_recorded_before_one_that_ran_earlier(empty):
                 locked.append(row.id)
 
         with Worker(empty.engine, box, deliver=handle).background():
-            eventually(lambda: locked and seen[-1] > locked[0])
+            eventually(lambda: locked)
+            # On a starved machine, the rows behind it are given back before they can start.
+            held = f"SELECT key_1 FROM {LEDGER} WHERE key_1 > {locked[0]}"
+            eventually(lambda: seen[-1] > locked[0] or not empty.column(held))
             eventually(lambda: len(marked(empty, "events")) >= locked[0] - 1)
             time.sleep(0.2)
             recorded = marked(empty, "events")

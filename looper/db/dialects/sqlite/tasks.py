@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import sqlite3
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import ColumnElement, Connection, Engine, literal
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
 from looper.db import internals
@@ -65,7 +67,10 @@ class SQLiteTasks(TaskOps):
             return
         # Outside the engine's pool, which must have no connection of another event loop's.
         with contextlib.closing(bridge_for(engine)) as bridge:
-            bridge.call(lambda: internals.pool_of_one(engine).connect().invalidate())
+            try:
+                bridge.call(lambda: internals.unpooled(engine).connect().close())
+            except sqlite3.Error as error:
+                raise DBAPIError.instance(None, None, error, sqlite3.Error) from None
 
     @contextlib.contextmanager
     def changing_tables(self, connection: Connection) -> Iterator[None]:
