@@ -46,9 +46,12 @@ class BridgedSession(ClaimSession):
             self._loop = bridge.running_loop()
         return super().get_bind()
 
-    def _is_cut_off(self) -> bool:
+    def _is_cut_off(self, error: BaseException) -> bool:
         # A cancellation also closes the connection, and a timeout must cost its attempt.
-        return False
+        driver = self._ledger.transactor.engine.dialect
+        return isinstance(error, driver.loaded_dbapi.Error) and driver.is_disconnect(
+            error, None, None
+        )
 
     def _works(self) -> bool:
         try:

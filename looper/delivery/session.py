@@ -122,13 +122,13 @@ class ClaimSession(Session):
         held, transactor = self._held, self._ledger.transactor
         if held is None:
             return False
-        if self._is_cut_off() or is_disconnect(error) or self._is_busy(error):
+        if self._is_cut_off(error) or is_disconnect(error) or self._is_busy(error):
             return True
         if transactor.borrowed or not isinstance(error, DBAPIError):
             return False
         return transactor.dialect.error_kind(error) is not ErrorKind.REFUSED and not self._works()
 
-    def _is_cut_off(self) -> bool:
+    def _is_cut_off(self, error: BaseException) -> bool:
         return self._held is not None and self._held.invalidated
 
     def _works(self) -> bool:
