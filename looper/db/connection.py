@@ -15,6 +15,7 @@ from looper.db import internals, scope
 from looper.db.bridge import bridge_for
 from looper.db.dialects import dialect_for
 from looper.db.errors import HungUp
+from looper.db.first_connection import one_first_connection
 from looper.db.transaction import Transaction, driver_of, raise_wrapped
 from looper.db.watchdog import Socket, watchdog
 from looper.errors import ConfigError
@@ -115,13 +116,13 @@ class PooledConnection:
 
     def _connect(self, engine: Engine) -> None:
         try:
-            self._checked_out = self._pool.connect()
+            with one_first_connection(engine):
+                self._checked_out = self._pool.connect()
             self._checked_out.commit()  # or a rollback would undo what a listener has set
         except self.dialect.connect_errors() as error:
             raise DBAPIError.instance(None, None, error, Exception, True) from None
         except TypeError as error:
             raise ConfigError(f"the driver refuses an option in the URL: {error}") from None
-        _await_first_connection(engine)
         self.dialect = dialect_for(engine)  # now that the server has said what it is
         self.connection = internals.connection_over(engine, self._checked_out)
         self._driver = driver_of(self.connection)
@@ -216,12 +217,3 @@ class PooledConnection:
     def in_child(self) -> None:
         self._socket.in_child()
         self.closed, self._in_use = True, threading.Lock()
-
-
-def _await_first_connection(engine: Engine) -> None:
-    """SQLAlchemy learns about the server on one first connection, which may be another thread's."""
-    deadline = time.monotonic() + 5
-    while not getattr(engine.dialect, "default_isolation_level", None):
-        if time.monotonic() > deadline:
-            return
-        time.sleep(0.02)
