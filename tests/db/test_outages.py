@@ -173,6 +173,7 @@ def test_a_worker_on_a_silent_connection_can_be_stopped(db, relay, spawn, when):
     process.says("loop.started")
     if when == "polling":
         eventually(db.delivered)
+        time.sleep(0.3)  # for the commit's reply: a stop rightly waits for a mark that is in doubt
         relay.silence()
     time.sleep(0.3)
     process.terminate()

@@ -55,8 +55,9 @@ def test_a_failed_flag_stays_as_it_is_until_the_retry(empty):
     assert box.retry(empty.engine, 1, 2, 3) == 3 and send_all(empty.engine, box) == [1, 2, 3]
 
 
-def test_a_discard_frees_a_group_that_is_in_order(empty):
-    box = make(empty, group_by="tenant", in_order=True)
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_discard_frees_a_group_that_is_in_order(empty, indexed):
+    box = make(empty, indexed=indexed, group_by="tenant", in_order=True)
     add(empty, [1] * 5)
     assert send_all(empty.engine, box, raising(GiveUp)) == [1]
     assert box.discard(empty.engine, all=True) == box.discard(empty.engine, 3) == 1

@@ -11,6 +11,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import DriverRow, Params
 from looper.ledger.groups.rota import Group
 from looper.ledger.recover import SUSPECT
+from looper.ledger.schema import DISCARDED
 from looper.ledger.sql import Sql
 from looper.ledger.standing import keeps_its_place
 
@@ -21,6 +22,7 @@ class Standing(enum.IntEnum):
     FREE = 0
     ALONE = 1  # a suspect
     BLOCKS = 2  # it is held, or is waiting
+    DISCARDED = 3  # it has no place in line
 
 
 class Heads:
@@ -37,8 +39,9 @@ class Heads:
         # Each term as the index has it, as a result can carry it, and its direction.
         self._terms: list[tuple[str | None, str, str]] = []
         # An index has the rows with NULL apart, at one end or the other, so each is a query.
+        in_line = keeps_its_place(sql) if by_index else sql.in_line
         self._choices: list[list[str]] = (
-            [[keeps_its_place(sql)]] if self._in_order else [[sql.where], [sql.free]]
+            [[in_line]] if self._in_order else [[sql.where], [sql.free]]
         )
         self._add_ranks()
         self._add_time(mixed)
@@ -98,25 +101,27 @@ class Heads:
 
     def _by_sorting(self, groups: Sequence[Group]) -> tuple[str, Params]:
         sql = self._sql
-        order = ", ".join(f"{term} {direction}" for _, term, direction in self._terms)
-        place = f"row_number() OVER (PARTITION BY {sql.group} ORDER BY {order})"
+        place = f"row_number() OVER (PARTITION BY looper_group ORDER BY {self._by_terms()})"
         conditions = [f"({' OR '.join(choice)})" for choice in self._choices]
+        due = (
+            f"SELECT {self._values} FROM {sql.table} WHERE {sql.pending} "
+            f"AND {sql.group_ids.among([sql.group])} AND {' AND '.join(conditions)}"
+        )
         rows = (
-            f"(SELECT {self._values}, {place} AS looper_place FROM {sql.table} WHERE {sql.pending} "
-            f"AND {sql.group_ids.among([sql.group])} AND {' AND '.join(conditions)}) firsts "
-            "WHERE looper_place <= :limit"
+            f"(SELECT due.*, {place} AS looper_place FROM ({due}) due "
+            f"WHERE looper_standing <> {Standing.DISCARDED}) firsts WHERE looper_place <= :limit"
         )
         return self._in_line(rows), sql.group_ids.bind([group.id for group in groups])
 
     def _in_line(self, rows: str) -> str:
         keys = self._sql.keys
-        order = ", ".join(
-            f"term_{n} {direction}" for n, (_, _, direction) in enumerate(self._terms)
-        )
         return (
             f"SELECT {keys.select(keys.names)}, looper_at, looper_size, looper_group, "
-            f"looper_standing FROM {rows} ORDER BY {order}"
+            f"looper_standing FROM {rows} ORDER BY {self._by_terms()}"
         )
+
+    def _by_terms(self) -> str:
+        return ", ".join(f"term_{n} {direction}" for n, (*_, direction) in enumerate(self._terms))
 
     def _add_ranks(self) -> None:
         for rank in self._sql.target.table.ranks:
@@ -150,6 +155,7 @@ class Heads:
         of_entry = (
             f"CASE WHEN _entry.token IS NOT NULL THEN {Standing.BLOCKS} "
             f"WHEN {sql.afresh} THEN {Standing.FREE} "
+            f"WHEN _entry.held_until >= {DISCARDED} THEN {Standing.DISCARDED} "
             f"WHEN _entry.held_until > {sql.clock} THEN {Standing.BLOCKS} "
             f"WHEN _entry.deaths >= {SUSPECT} THEN {Standing.ALONE} ELSE {Standing.FREE} END"
         )
