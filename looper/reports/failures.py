@@ -123,8 +123,12 @@ def failures(
     if not discarded and (not match or match.fits(FAILED_ELSEWHERE)):
         room = None if limit is None else limit - len(listed)
         for key in keys_failed_elsewhere(ledger, tx, stored, room):
-            listed.append(Failure(ledger.public_key(key), 0, FAILED_ELSEWHERE, True, None))
+            listed.append(_flagged_elsewhere(ledger, key))
     return sorted(listed, key=lambda each: not each.parked)
+
+
+def _flagged_elsewhere(ledger: Ledger, key: Value) -> Failure:
+    return Failure(ledger.public_key(key), 0, FAILED_ELSEWHERE, True, None)
 
 
 def error_groups(ledger: Ledger, tx: Transaction, most: int | None = None) -> list[ErrorGroup]:
@@ -154,7 +158,7 @@ def _all_failed(ledger: Ledger, tx: Transaction, most: int | None) -> Iterator[F
     for some in in_sets(keys):
         yield from read(ledger, tx, some)
     for key in keys_failed_elsewhere(ledger, tx, (), None if most is None else most - len(keys)):
-        yield Failure(ledger.public_key(key), 0, FAILED_ELSEWHERE, True, None)
+        yield _flagged_elsewhere(ledger, key)
 
 
 def failed_keys(

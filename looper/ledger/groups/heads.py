@@ -38,8 +38,8 @@ class Heads:
         self._in_order = sql.target.table.spec.in_order
         # Each term as the index has it, as a result can carry it, and its direction.
         self._terms: list[tuple[str | None, str, str]] = []
-        # An index has the rows with NULL apart, at one end or the other, so each is a query.
         in_line = keeps_its_place(sql) if by_index else sql.in_line
+        # An index has the rows with NULL apart, at one end or the other, so each is a query.
         self._choices: list[list[str]] = (
             [[in_line]] if self._in_order else [[sql.where], [sql.free]]
         )
