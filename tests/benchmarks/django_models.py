@@ -14,7 +14,7 @@ from django.core.management import call_command
 from sqlalchemy import make_url
 
 from tests.benchmarks import harness
-from tests.benchmarks.peers import BODY, Handler
+from tests.benchmarks.peers import Handler
 
 BACKEND = "looper.django.tasks.Backend"
 

@@ -74,8 +74,8 @@ def on_table(function, rows, *args, history=0, parked=0, equal=False, **options)
     return contender
 
 
-def peer(function, *args):
-    return lambda db: isolated(function, db.url, *args)
+def peer(function, *args, **options):
+    return lambda db: isolated(function, db.url, *args, **options)
 
 
 def slow(rows, seconds, concurrency, processes=1):

@@ -1,17 +1,17 @@
 // Drains graphile-worker at its tuned settings, in named queues if GROUPS is above 0.
-// Usage: node graphile.mjs URL ROWS QUEUE CONCURRENCY GROUPS
+// Usage: node graphile.mjs URL PAYLOAD ROWS QUEUE CONCURRENCY GROUPS
 import { Logger, makeWorkerUtils, run } from "graphile-worker";
 
-const [connectionString, ...numbers] = process.argv.slice(2);
+const [connectionString, payload, ...numbers] = process.argv.slice(2);
 const [rows, size, concurrentJobs, groups] = numbers.map(Number);
 const queue = groups ? `'g' || n % ${groups}` : "null";
 const logger = new Logger(() => () => {});
 const utils = await makeWorkerUtils({ connectionString, logger });
-const sql = (text) => utils.withPgClient((client) => client.query(text));
+const sql = (...query) => utils.withPgClient((client) => client.query(...query));
 await utils.migrate();
 await sql(`SELECT count(*) FROM graphile_worker.add_jobs(ARRAY(
-  SELECT ('task', to_json(repeat('x', 100)), ${queue}, null, null, null, null, null)
-    ::graphile_worker.job_spec FROM generate_series(1, ${rows}) n))`);
+  SELECT ('task', $1::json, ${queue}, null, null, null, null, null)
+    ::graphile_worker.job_spec FROM generate_series(1, ${rows}) n))`, [payload]);
 await sql("VACUUM ANALYZE");
 await sql("CHECKPOINT");
 

@@ -14,6 +14,8 @@ from sqlalchemy import NullPool, create_engine
 from tests import servers
 from tests.support import Database
 
+BODY = "x" * 100
+
 
 @contextlib.contextmanager
 def databases():
@@ -40,11 +42,10 @@ def databases():
         yield new
 
 
-def fill(db, rows, *, delivered=False, equal=False, year=2020):
-    """Insert rows of 100 bytes, a millisecond apart unless `equal`."""
-    step, body = "0" if equal else "n", "x" * 100
+def series(db, rows, step="n", year=2020):
+    """SQL for the numbers `n` from 1, and for a time that is `step` milliseconds into the year."""
     mysql_time = f"'{year}-01-01' + INTERVAL {step} * 1000 MICROSECOND"
-    numbers, at = db.pick(
+    return db.pick(
         postgresql=(
             f"generate_series(1, {rows}) n",
             f"timestamp '{year}-01-01' + {step} * interval '1 ms'",
@@ -62,9 +63,14 @@ def fill(db, rows, *, delivered=False, equal=False, year=2020):
             f"strftime('%Y-%m-%d %H:%M:%f000', '{year}-01-01', ({step} / 1000.0) || ' seconds')",
         ),
     )
+
+
+def fill(db, rows, *, delivered=False, equal=False, year=2020):
+    """Insert rows of 100 bytes, a millisecond apart unless `equal`."""
+    numbers, at = series(db, rows, "0" if equal else "n", year)
     db.execute(
         "INSERT INTO mailings (body, scheduled_at, delivered_at) "
-        f"SELECT '{body}', {at}, {at if delivered else 'NULL'} FROM {numbers}"
+        f"SELECT '{BODY}', {at}, {at if delivered else 'NULL'} FROM {numbers}"
     )
 
 

@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import looper.asyncio
 from looper import TaskWorker, offload, task
 from tests.benchmarks import peers
-from tests.benchmarks.harness import isolated, main, plain_url, rest
+from tests.benchmarks.harness import BODY, isolated, main, plain_url, rest
 
 CALLS, BULK = 2000, 10_000
 handler = peers.Handler()
@@ -43,22 +43,22 @@ def timed(call):
 
 
 def looper_by_url(url):
-    return timed(lambda: offload(url, plain, args=(peers.BODY,)))
+    return timed(lambda: offload(url, plain, args=(BODY,)))
 
 
 def looper_by_engine(url):
     engine = create_engine(url)
-    return timed(lambda: offload(engine, plain, args=(peers.BODY,)))
+    return timed(lambda: offload(engine, plain, args=(BODY,)))
 
 
 def looper_with_options(url):
     engine, keys = create_engine(url), itertools.count()
-    return timed(lambda: offload(engine, plain, args=(peers.BODY,), delay=60, key=next(keys)))
+    return timed(lambda: offload(engine, plain, args=(BODY,), delay=60, key=next(keys)))
 
 
 def looper_in_transaction(url):
     with create_engine(url).connect() as connection:
-        return timed(lambda: (offload(connection, plain, args=(peers.BODY,)), connection.commit()))
+        return timed(lambda: (offload(connection, plain, args=(BODY,)), connection.commit()))
 
 
 def huey_enqueue(url):
@@ -69,7 +69,7 @@ def huey_enqueue(url):
     else:
         queue = huey.PostgresHuey(dsn=plain_url(url), results=False)
     enqueue = queue.task(name="task")(lambda body: None)
-    return timed(lambda: enqueue(peers.BODY))
+    return timed(lambda: enqueue(BODY))
 
 
 def timed_async(open_call):
@@ -102,7 +102,7 @@ def pgqueuer_enqueue(url, way="connection"):
             async with connection.transaction():
                 await enqueue()
 
-        enqueue = functools.partial(queries.enqueue, "task", peers.BODY.encode())
+        enqueue = functools.partial(queries.enqueue, "task", BODY.encode())
         yield call if way == "transaction" else enqueue
 
     return timed_async(open_call())
@@ -121,7 +121,7 @@ def awaited_offload(url, way):
                 await enqueue()
                 await connection.commit()
 
-            enqueue = functools.partial(looper.asyncio.offload, db, plain, args=(peers.BODY,))
+            enqueue = functools.partial(looper.asyncio.offload, db, plain, args=(BODY,))
             yield call if way == "transaction" else enqueue
 
     return timed_async(open_call())
@@ -138,10 +138,10 @@ def in_bulk(url, peer):
         for count in (10, BULK):
             started = time.perf_counter()
             if peer == "pgqueuer":
-                await queries.enqueue(["task"] * count, [peers.BODY.encode()] * count, [0] * count)
+                await queries.enqueue(["task"] * count, [BODY.encode()] * count, [0] * count)
             else:
                 db = engine if peer == "asyncpg" else url
-                await looper.asyncio.offload_many(db, plain, [(peers.BODY,)] * count)
+                await looper.asyncio.offload_many(db, plain, [(BODY,)] * count)
         return BULK / (time.perf_counter() - started)
 
     return uvloop.run(run())
@@ -154,7 +154,7 @@ def drain(url, rows, name):
 
 def backlog(function, doublings=17):
     def contender(db):
-        offload(db.engine, function, args=(peers.BODY,))
+        offload(db.engine, function, args=(BODY,))
         columns = "name, arguments, created_at, scheduled_at"
         for _ in range(doublings):
             db.execute(f"INSERT INTO looper_tasks ({columns}) SELECT {columns} FROM looper_tasks")

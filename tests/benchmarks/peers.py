@@ -1,15 +1,14 @@
-"""The other queues, each at its best settings, draining rows of 100 bytes. Each returns rows/s."""
+"""The other queues, each at its best settings, draining a backlog. Each returns rows/s."""
 
+import json
 import subprocess
 import time
 from pathlib import Path
 
 from sqlalchemy import create_engine, select
 
-from tests.benchmarks.harness import plain_url
+from tests.benchmarks.harness import BODY, plain_url
 from tests.support import mailings, utc
-
-BODY = "x" * 100
 
 
 class Handler:
@@ -29,16 +28,16 @@ class Handler:
         return rows / seconds
 
 
-def graphile(url, rows, queue, concurrency, groups=0):
-    return _node("graphile.mjs", url, rows, queue, concurrency, groups)
+def graphile(url, rows, queue, concurrency, groups=0, payload=BODY):
+    return _node("graphile.mjs", url, json.dumps(payload), rows, queue, concurrency, groups)
 
 
 def pg_boss(url, rows, batch, concurrency, groups):
     return _node("pgboss.mjs", url, rows, batch, concurrency, groups)
 
 
-def _node(script, url, *numbers):
-    command = ["node", Path(__file__).with_name(script), plain_url(url), *map(str, numbers)]
+def _node(script, url, *args):
+    command = ["node", Path(__file__).with_name(script), plain_url(url), *map(str, args)]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -95,14 +94,14 @@ def pgqueuer(url, rows, batch):
     return uvloop.run(drain())
 
 
-def huey(url, rows):
+def huey(url, rows, payload=BODY):
     from huey import SqliteHuey
 
     queue = SqliteHuey(filename=url.removeprefix("sqlite:///"), fsync=True, results=False)
     handler = Handler()
     task = queue.task(name="task")(lambda body: handler(body))
     for _ in range(rows):
-        task(BODY)
+        task(payload)
     # Its consumer's own loop, without the consumer's threads and logging.
     while (each := queue.dequeue()) is not None:
         queue.execute(each)
