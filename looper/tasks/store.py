@@ -1,14 +1,14 @@
 """Write and delete the rows of `looper_tasks`."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 
 from looper.db.dialects import dialect_for
-from looper.db.dialects.base.tasks import NewTask
+from looper.db.dialects.base.tasks import NewTask, without_zone
 from looper.db.errors import ErrorKind, reason
 from looper.db.resolve import single_connection
 from looper.db.transaction import Transaction
@@ -124,11 +124,8 @@ def insert(tx: Transaction, task: NewTask) -> int:
 def cancel(connection: Connection, task_id: int) -> bool:
     """Finish a task without running it, unless it is finished, held or parked."""
     tx = direct.transaction_on(connection)
-    ops, (table, entries), params = (
-        dialect_for(connection.engine).tasks,
-        _names(tx),
-        {"id": task_id},
-    )
+    ops, (table, entries) = dialect_for(connection.engine).tasks, _names(tx)
+    params: Params = {"id": task_id}
     # A claim takes these two locks as well, in this order.
     pending = f"SELECT 1 FROM {table} WHERE id = :id AND delivered_at IS NULL"
     if not tx.rows(ops.locking(tx, pending), params):
@@ -139,8 +136,9 @@ def cancel(connection: Connection, task_id: int) -> bool:
     if token is not None or held_until >= PARKED:
         return False
     tx.count(ops.writing(tx, f"DELETE FROM {entries} WHERE key_1 = :id"), params)
-    finish = f"UPDATE {table} SET delivered_at = {ops.now_sql()}, arguments = :none WHERE id = :id"
-    tx.count(ops.writing(tx, finish), params | {"none": CANCELLED})
+    finish = f"UPDATE {table} SET delivered_at = {ops.now_sql}, arguments = :none WHERE id = :id"
+    params |= {"none": CANCELLED, "now": without_zone(datetime.now(UTC))}
+    tx.count(ops.writing(tx, finish), params)
     return True
 
 

@@ -107,6 +107,32 @@ def test_only_a_task_that_waits_is_cancelled(db):
     assert offload(db.engine, step, args=("later",), key="k") != later
 
 
+@pytest.mark.only("sqlite")
+def test_each_cancel_runs_the_same_statements(db):
+    ids, heard = offload_many(db.engine, step, [("a",), ("b",)]), []
+    event.listen(db.engine, "before_cursor_execute", lambda *args: heard.append(args[2]))
+    assert cancel(db.engine, ids[0])
+    first = set(heard)
+    assert cancel(db.engine, ids[1]) and set(heard) == first
+
+
+@pytest.mark.only("sqlite")
+def test_a_commit_that_is_refused_leaves_no_transaction_open_in_autocommit(tmp_path):
+    url = f"sqlite:///{tmp_path}/tasks.db"
+    engine = create_engine(url, isolation_level="AUTOCOMMIT", connect_args={"timeout": 0})
+    with engine.connect() as writer, engine.connect() as reader:
+        offload(writer, step, args=("a",))
+        reader.exec_driver_sql("BEGIN")
+        reader.exec_driver_sql("SELECT * FROM looper_tasks").all()
+        with pytest.raises(DBAPIError, match="locked"):
+            offload_many(writer, step, [("b",)])
+        reader.exec_driver_sql("ROLLBACK")
+        later = offload(writer, step, args=("c",))
+        assert not writer.connection.driver_connection.in_transaction
+        assert task_status(reader, later).state == "due"
+    engine.dispose()
+
+
 def test_a_cancel_that_is_rolled_back_leaves_the_task_to_run(db):
     task_id = offload(db.engine, step, args=("a",))
     with Session(db.engine) as session:

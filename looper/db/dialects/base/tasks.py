@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Engine, text
+from sqlalchemy import ColumnElement, Connection, Engine, literal_column, text
 from sqlalchemy.types import TypeEngine
 
 from looper.db import internals
@@ -51,14 +51,12 @@ class TaskOps(abc.ABC):
 
     most_at_once = 100_000  # for `insert_tasks`
     begin = "BEGIN"
+    # The database's present. Where it has no clock of its own, that is the parameter `:now`.
+    now_sql: str
 
-    @abc.abstractmethod
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
         """The database's present, in the form of the table's times."""
-
-    @abc.abstractmethod
-    def now_sql(self) -> str:
-        """The same, as text."""
+        return literal_column(self.now_sql, kind)
 
     @abc.abstractmethod
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
@@ -76,7 +74,7 @@ class TaskOps(abc.ABC):
 
     def locking(self, tx: Transaction, query: str) -> str:
         """The query, made to lock its rows and to read them as they are now."""
-        return f"{query} FOR UPDATE"
+        return self.writing(tx, f"{query} FOR UPDATE")
 
     def writing(self, tx: Transaction, statement: str) -> str:
         """The statement, made able to write a row that is newer than the caller's snapshot."""
@@ -90,11 +88,15 @@ class TaskOps(abc.ABC):
     def is_finished(self, tx: Transaction, table: str, task_id: int) -> bool:
         """Whether the task that `insert_task` gave is done, whatever the caller's snapshot says."""
         query = f"SELECT 1 FROM {table} WHERE id = :id AND delivered_at IS NOT NULL"
-        return bool(tx.rows(query, {"id": task_id}))
+        return self._finds(tx, query, {"id": task_id}, as_now=True)
 
     def is_held_until(self, tx: Transaction, ledger: str, task_id: int, until: float) -> bool:
         query = f"SELECT 1 FROM {ledger} WHERE key_1 = :id AND held_until >= :until"
-        return bool(tx.rows(query, {"id": task_id, "until": until}))
+        return self._finds(tx, query, {"id": task_id, "until": until}, as_now=False)
+
+    def _finds(self, tx: Transaction, query: str, params: Params, *, as_now: bool) -> bool:
+        """With `as_now`, it must see the row that the insert locked, however new that is."""
+        return bool(tx.rows(query, params))
 
     def free_key(self, tx: Transaction, table: str, task_id: int) -> None:
         update = f"UPDATE {table} SET key_lock = NULL WHERE id = :id"
@@ -104,20 +106,29 @@ class TaskOps(abc.ABC):
         """The quickest way to have statements committed, each of which can stand alone."""
         return connection.begin()
 
-    @contextlib.contextmanager
-    def as_one(self, connection: Connection) -> Iterator[None]:
+    def as_one(self, connection: Connection) -> contextlib.AbstractContextManager[None]:
         """Keep statements together on the caller's connection, though it may be in autocommit."""
-        if not internals.is_autocommit(connection) or self.has_begun(connection):
+        if internals.is_autocommit(connection):
+            return self._in_a_transaction(connection)
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _in_a_transaction(self, connection: Connection) -> Iterator[None]:
+        """The one that is open, or else one that ends with the block."""
+        if self.has_begun(connection):
             yield
             return
         connection.exec_driver_sql(self.begin)
         try:
             yield
+            connection.exec_driver_sql("COMMIT")  # one that is refused may leave it open
         except BaseException:
             if not connection.invalidated:
-                connection.exec_driver_sql("ROLLBACK")
+                self._roll_back(connection)
             raise
-        connection.exec_driver_sql("COMMIT")
+
+    def _roll_back(self, connection: Connection) -> None:
+        connection.exec_driver_sql("ROLLBACK")
 
     @abc.abstractmethod
     def has_begun(self, connection: Connection) -> bool:

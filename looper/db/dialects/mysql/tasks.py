@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from sqlalchemy import ColumnElement, Connection, literal_column
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.types import TypeEngine
 
 from looper.db.dialects.base.tasks import (
     Inserted,
@@ -27,12 +26,7 @@ _TABLE_TOO_NEW = 1412
 
 class MySQLTasks(TaskOps):
     most_at_once = 250
-
-    def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
-        return literal_column(_NOW, kind)
-
-    def now_sql(self) -> str:
-        return _NOW
+    now_sql = _NOW
 
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
         sql = insert_sql(table, _NOW, _due(task), task)
@@ -51,21 +45,19 @@ class MySQLTasks(TaskOps):
         step = tx.scalar("SELECT @@auto_increment_increment")
         return range(first, first + step * len(arguments), step)
 
-    def locking(self, tx: Transaction, query: str) -> str:
-        return self.writing(tx, f"{query} FOR UPDATE")
-
     def lock_entry(self, tx: Transaction, ledger: str, task_id: int) -> None:
         sql = f"{blank_entry(ledger)} ON DUPLICATE KEY UPDATE key_1 = key_1"
         tx.count(self.writing(tx, sql), {"id": task_id})
 
-    def is_finished(self, tx: Transaction, table: str, task_id: int) -> bool:
-        # A locking read, since the row may be newer than the caller's snapshot.
-        query = f"SELECT 1 FROM {table} WHERE id = :id AND delivered_at IS NOT NULL"
-        return _finds(tx, self.locking(tx, query), {"id": task_id})
-
-    def is_held_until(self, tx: Transaction, ledger: str, task_id: int, until: float) -> bool:
-        query = f"SELECT 1 FROM {ledger} WHERE key_1 = :id AND held_until >= :until"
-        return _finds(tx, query, {"id": task_id, "until": until})
+    def _finds(self, tx: Transaction, query: str, params: Params, *, as_now: bool) -> bool:
+        try:
+            # Only a locking read sees a row that is newer than the caller's snapshot.
+            return bool(tx.rows(self.locking(tx, query) if as_now else query, params))
+        except DBAPIError as error:
+            # The tables are newer than the snapshot. The insert passed, so it met no twin to read.
+            if error_code(error) == _TABLE_TOO_NEW:
+                return False
+            raise
 
     def has_begun(self, connection: Connection) -> bool:
         # Not every driver says. Outside a transaction, a savepoint is gone at once.
@@ -102,13 +94,3 @@ def _due(task: NewTask) -> str:
 def _params(task: NewTask) -> Params:
     at = without_zone(task.at) if task.at else None
     return insert_params(task, without_zone(datetime.now(UTC)), at)
-
-
-def _finds(tx: Transaction, query: str, params: Params) -> bool:
-    try:
-        return bool(tx.rows(query, params))
-    except DBAPIError as error:
-        # The tables are newer than the snapshot. The insert passed, so it met no twin to read.
-        if error_code(error) == _TABLE_TOO_NEW:
-            return False
-        raise

@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from sqlalchemy import ColumnElement, Connection, literal_column
-from sqlalchemy.types import TypeEngine
+from sqlalchemy import Connection
 
 from looper.db.dialects.base.tasks import Inserted, NewTask, TaskOps, insert_params, insert_sql
 from looper.db.dialects.postgresql.drivers import driver_for
@@ -15,11 +14,7 @@ _NOW = "statement_timestamp()"
 
 
 class PostgreSQLTasks(TaskOps):
-    def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
-        return literal_column(_NOW, kind)
-
-    def now_sql(self) -> str:
-        return _NOW
+    now_sql = _NOW
 
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
         sql = insert_sql(table, _NOW, _due(task), task)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import ColumnElement, Connection, Engine, literal
@@ -22,18 +22,16 @@ from looper.db.dialects.base.tasks import (
     without_zone,
 )
 from looper.db.dialects.sqlite.drivers import execute, in_transaction
-from looper.db.transaction import Transaction, escape
+from looper.db.transaction import Transaction
 from looper.db.types import Params
 
 
 class SQLiteTasks(TaskOps):
     begin = "BEGIN IMMEDIATE"
+    now_sql = ":now"
 
     def clock(self, kind: TypeEngine[datetime]) -> ColumnElement[datetime]:
         return literal(datetime.now(UTC), kind)
-
-    def now_sql(self) -> str:
-        return escape(f"'{without_zone(datetime.now(UTC))}'")
 
     def insert_task(self, tx: Transaction, table: str, task: NewTask) -> Inserted:
         params = _params(task)
@@ -72,19 +70,13 @@ class SQLiteTasks(TaskOps):
             except sqlite3.Error as error:
                 raise DBAPIError.instance(None, None, error, sqlite3.Error) from None
 
-    @contextlib.contextmanager
-    def changing_tables(self, connection: Connection) -> Iterator[None]:
-        if in_transaction(connection):
-            yield
-            return
+    def changing_tables(self, connection: Connection) -> contextlib.AbstractContextManager[None]:
         # A transaction that has read does not wait for the write lock, so take that first.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
-        try:
-            yield
-            connection.exec_driver_sql("COMMIT")
-        finally:
-            if not connection.invalidated and in_transaction(connection):
-                execute(connection, "ROLLBACK")
+        return self._in_a_transaction(connection)
+
+    def _roll_back(self, connection: Connection) -> None:
+        if in_transaction(connection):  # some errors have rolled it back already
+            execute(connection, "ROLLBACK")
 
 
 def _params(task: NewTask) -> Params:
