@@ -3,35 +3,32 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar
-
-from sqlalchemy import URL, Connection, Engine
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from looper import aio
-from looper.db.bridge import synchronous
 from looper.db.dialects import dialect_for
 from looper.db.internals import greenlet_spawn
-from looper.db.resolve import Database, resolve, single_connection
+from looper.db.resolve import Database, single_connection
 from looper.tasks import offloading, status
-from looper.tasks.schema import outbox
+from looper.tasks.destination import Resolved
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _has_one_writer(engine: Engine, given: object) -> bool:
-    """A Session is left out, as it may belong to the caller's task."""
-    return dialect_for(engine).in_process and isinstance(given, Engine | URL | str)
 
 
 def _awaitable(
     function: Callable[Concatenate[Database, P], T],
 ) -> Callable[Concatenate[Database, P], Coroutine[Any, Any, T]]:
     async def call(db: Database, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        work = functools.partial(function, db, *args, **kwargs)
-        found = synchronous(db)
-        bind = found if isinstance(found, Engine | Connection) else resolve(found, outbox)
-        if bind.dialect.is_async and isinstance(bind, Engine) and _has_one_writer(bind, found):
+        resolved = Resolved.of(db)
+        bind = resolved.bind
+        work = functools.partial(function, cast(Database, resolved), *args, **kwargs)
+        # Not the caller's Session or Connection, which may belong to the caller's task.
+        if (
+            bind.dialect.is_async
+            and not resolved.is_callers
+            and dialect_for(bind.engine).in_process
+        ):
             # Cut short, it could leave the database's one write lock taken.
             return await aio.to_the_end(asyncio.create_task(greenlet_spawn(work)))
         if bind.dialect.is_async or single_connection(bind.engine.url):

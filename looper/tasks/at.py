@@ -16,6 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from looper import log
 from looper.db.dialects import dialect_for
 from looper.db.dialects.base.tasks import NewTask
+from looper.db.errors import reason
 from looper.db.resolve import resolve, single_connection
 from looper.errors import ConfigError, LooperError
 from looper.tasks import creation, store
@@ -108,12 +109,12 @@ def _check_reachable(destination: Destination, by_url: Engine) -> None:
     destination.run(creation.provide)
     try:
         absent = Destination(by_url).run(creation.missing)
-        reason = "it leads to another schema" if absent else None
+        why = "it leads to another schema" if absent else None
     except DBAPIError as error:
-        reason = log.summary(error.orig or error)
-    if reason:
+        why = reason(error)
+    if why:
         raise ConfigError(
-            f"via='at' starts a process that connects by the URL alone, which fails ({reason}); "
+            f"via='at' starts a process that connects by the URL alone, which fails ({why}); "
             "put the engine's connection options in its URL"
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, select
 from sqlalchemy.exc import DBAPIError
@@ -18,7 +18,36 @@ from looper.tasks import creation, direct
 from looper.tasks.schema import outbox
 
 T = TypeVar("T")
-B = TypeVar("B", bound=Engine | Connection)
+
+
+class Resolved(NamedTuple):
+    """What a `db` stands for. To find that out may call the user's function, but never waits.
+
+    Attributes:
+        given: The `db`, or what an async one wraps.
+        made: The same or, if that is a function, its answer.
+    """
+
+    given: object
+    made: object
+    bind: Engine | Connection
+
+    @classmethod
+    def of(cls, db: object) -> "Resolved":
+        if isinstance(db, Resolved):
+            return db
+        db = bridge.synchronous(db)
+        if isinstance(db, Connection | Engine):
+            return cls(db, db, db)
+        if isinstance(db, scoped_session):
+            db = db()  # another thread would be given another Session, which no one commits
+        made = unwrap(db)
+        return cls(db, made, resolve(made, outbox))
+
+    @property
+    def is_callers(self) -> bool:
+        """Whether the transaction is the caller's to commit."""
+        return isinstance(self.given, Connection | Session)
 
 
 @dataclass(frozen=True)
@@ -35,25 +64,24 @@ class Destination:
 
     @classmethod
     def of(cls, db: object) -> "Destination":
-        db = bridge.synchronous(db)
-        if isinstance(db, Connection | Engine):
-            return cls(_usable(db))
-        if isinstance(db, str | URL):
-            engine = _usable(resolve(db).engine)
-            loop = bridge.running_loop() if engine.dialect.is_async else None
-            return cls(direct.seldom_pinged(engine, loop))
-        found = unwrap(db)
-        bind = _usable(resolve(found, outbox))
-        if isinstance(db, Session | scoped_session):
-            return cls(db.connection(bind_arguments={"bind": bind}))
+        given, made, bind = Resolved.of(db)
+        _check_usable(bind)
+        if given is bind:
+            return cls(bind)
+        if isinstance(given, str | URL):
+            loop = bridge.running_loop() if bind.dialect.is_async else None
+            return cls(direct.seldom_pinged(bind.engine, loop))
+        if isinstance(given, Session):
+            return cls(given.connection(bind_arguments={"bind": bind}))
         # No one is known to commit a Session that a function or a sessionmaker made.
-        session = session_of(found, orm=False)
+        session = session_of(made, orm=False)
         return cls(bind.engine, None if session is None else Scope(session))
 
     @classmethod
     def joining(cls, db: object) -> "Destination":
         """As `of`, but a framework's database may have a transaction open in this thread."""
-        own = cls.of(db)
+        resolved = Resolved.of(db)
+        own, db = cls.of(resolved), resolved.given
         if not hasattr(db, "in_open_transaction") or (lent := db.in_open_transaction()) is None:
             return own
         joined = cls(lent)
@@ -83,12 +111,11 @@ class Destination:
             ) from None
 
 
-def _usable(bind: B) -> B:
+def _check_usable(bind: Engine | Connection) -> None:
     if bind.dialect.is_async and not bridge.can_await():
         raise ConfigError(
             "db has an async driver, so await the function of this name in looper.asyncio"
         )
-    return bind
 
 
 def _begun(connection: Connection) -> Connection:

@@ -88,13 +88,14 @@ class TaskWorker(BaseTaskWorker):
         stop_timeout: Duration | None = None,
         atomic: bool | None = None,
     ) -> None:
-        own: dict[str, object] = {
+        own = {
             "tasks": tasks,
             "keep": keep,
             "lease": lease,
             "in_order": in_order,
+            "limit": limit,
+            "group_limit": group_limit,
         }
-        own |= {"limit": limit, "group_limit": group_limit}
         vars(self).update({name: value for name, value in own.items() if value is not None})
         super().__init__(
             db,

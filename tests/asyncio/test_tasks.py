@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
+from sqlalchemy.orm import scoped_session, sessionmaker
 
 import looper
 from looper import ConfigError, Counts, TaskWorker, task
@@ -39,11 +40,26 @@ async def test_every_kind_of_db_commits_at_once(db, engine):
     assert len(db.column("SELECT id FROM looper_tasks")) == len(ids)
 
 
+@pytest.mark.only("sqlite")
+async def test_a_function_is_asked_once_for_the_database(engine):
+    answers = iter([engine])
+    assert await task_status(engine, await offload(lambda: next(answers, None), double, args=(1,)))
+
+
+@pytest.mark.only("sqlite")
+async def test_a_task_joins_the_scoped_session_of_the_callers_thread(db):
+    session = scoped_session(sessionmaker(db.engine))
+    task_id = await offload(session, double, args=(1,))
+    session.commit()
+    assert db.column("SELECT id FROM looper_tasks") == [task_id]
+
+
 async def test_a_cancelled_offload_leaves_the_pool_usable(db, engine):
     await offload(engine, double, args=(0,))
     stored = []
     for step in range(40):
-        call = asyncio.create_task(offload_many(engine, double, [(step,)] * 3))
+        given = async_sessionmaker(engine) if step % 2 else engine
+        call = asyncio.create_task(offload_many(given, double, [(step,)] * 3))
         await asyncio.sleep(step / 10_000)
         call.cancel()
         await asyncio.wait([call])
