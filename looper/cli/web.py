@@ -32,7 +32,10 @@ def web(targets: Sequence[str], every: bool, host: str, port: int, **described: 
         raise click.UsageError("give either targets, or --db URL and --table NAME")
     if not host.strip():  # which would mean every address
         raise click.UsageError("--host needs an address")
-    boards = [Board(table_options.described(given)[::-1])] if given else []
+    boards = []
+    if given:
+        outbox, db = table_options.described(given)
+        boards.append(Board((db, outbox), is_the_workers=False))
     for settings in [] if given else chosen(targets, every):
         try:
             has_own_name = ":" not in settings.name  # from [tool.looper.daemons]

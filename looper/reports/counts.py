@@ -114,14 +114,10 @@ def _count_entries(ledger: Ledger) -> str:
         f"CASE WHEN NOT coalesce({stands(ledger.sql)}, 1 = 0) THEN NULL "
         f"WHEN {sql.stopped} THEN '' "
         f"WHEN {sql.state} = {State.RUNNING} THEN 'running' WHEN {untimed} THEN NULL "
-        f"WHEN {is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
-    )
-    by_time = (
-        f"CASE WHEN {untimed} THEN 'unscheduled' "
-        f"WHEN {is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
+        f"ELSE {by_time(ledger)} END"
     )
     return (
-        f"SELECT CASE WHEN {sql.wait_is_over} THEN {sql.of_row(by_time)} "
+        f"SELECT CASE WHEN {sql.wait_is_over} THEN {sql.of_row(by_time(ledger))} "
         f"ELSE {BY_ENTRY} END, "
         f"{sql.of_row(moved_from)}, count(*), min(held_until) "
         f"FROM {sql.ledger} _entry GROUP BY 1, 2"
@@ -146,17 +142,31 @@ def is_due(ledger: Ledger) -> str:
     return f"CASE {quick} WHEN NOT {ledger.sql.due} THEN 0 ELSE 1 END"
 
 
+def by_time(ledger: Ledger) -> str:
+    """The state that a row's time alone gives it."""
+    return (
+        f"CASE WHEN {is_unscheduled(ledger)} THEN 'unscheduled' "
+        f"WHEN {is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
+    )
+
+
+def is_lagging(ledger: Ledger) -> str:
+    """Whether a pending row could be claimed, and has a time to count its wait from."""
+    sql, schedule = ledger.sql, ledger.target.schedule
+    assert schedule
+    free = sql.free if ledger.exists else "1 = 1"
+    return f"{sql.where} AND {schedule.sql} IS NOT NULL AND {is_due(ledger)} = 1 AND {free}"
+
+
 def _wait_of_oldest(ledger: Ledger, tx: Transaction, params: Params, most: int) -> float:
     """How long the oldest of the due rows that have no entry has been waiting."""
     sql, schedule = ledger.sql, ledger.target.schedule
     if schedule is None:
         return 0
-    free = sql.free if ledger.exists else "1 = 1"
     # More than the first: times that are spelt in several ways don't sort exactly.
     queries = [
         f"(SELECT min(seconds) FROM (SELECT {schedule.seconds} AS seconds FROM {sql.table} "
-        f"WHERE {pending} AND {sql.where} AND {schedule.sql} IS NOT NULL "
-        f"AND {is_due(ledger)} = 1 AND {free} "
+        f"WHERE {pending} AND {is_lagging(ledger)} "
         f"ORDER BY {schedule.sql} LIMIT {min(most, 1000)}) oldest)"
         for pending in sql.ops.pending_ranges()
     ]

@@ -4,12 +4,13 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from typing import TypeVar
 
-from sqlalchemy import Integer
+from sqlalchemy import Enum, Integer, String, Uuid
 
 from looper import log
 from looper.db.tables import integer_range
@@ -28,6 +29,7 @@ _PARSERS = {
     date: date.fromisoformat,
     Decimal: Decimal,
 }
+_HEX_PART = re.compile(r"(^|,)([0-9a-f]{2})+(,|$)")
 
 
 def key_text(key: Value) -> str:
@@ -47,7 +49,7 @@ def keys_for(ledger: Ledger, tx: Transaction, texts: Sequence[str]) -> dict[str,
     for text, key in parsed.items():  # one by one, as the database may take two texts as equal
         for stored in sql.keys.read(tx.rows(query, sql.keys.bind([key]))):
             found[text] = ledger.public_key(stored)
-    if ledger.exists and set(texts) - found.keys():
+    if ledger.exists and any(_may_be_inexact(ledger, t) for t in texts if t not in found):
         # What was listed can always be typed, though its text has lost something.
         entries = tx.rows(f"SELECT {sql.entry_keys} FROM {sql.ledger} _entry")
         found = _by_text(ledger, sql.keys.read(entries)) | found
@@ -78,6 +80,20 @@ def _range_of(ledger: Ledger, column: UserColumn) -> range | None:
         return integer_range("BIGINT")
     is_integer = isinstance(column.type, Integer)
     return integer_range(column.type.compile(table.keys.driver)) if is_integer else None
+
+
+def _may_be_inexact(ledger: Ledger, text: str) -> bool:
+    """Whether a key may be listed as this text, and yet not be found by parsing it."""
+    if "\\" in text or "***" in text:  # an escaped character, or a hidden password
+        return True
+    table = ledger.target.table
+    names = {column.name for column in table.key_columns}
+    kinds = [c.type for c in (*table.key_columns, *table.declared.c) if c.name in names]
+    if any(isinstance(k, Enum) or not isinstance(k, Integer | String | Uuid) for k in kinds):
+        return True
+    # There, a column of text may hold bytes too.
+    is_loose = table.dialect.loosely_typed and any(isinstance(k, String) for k in kinds)
+    return is_loose and bool(_HEX_PART.search(text))
 
 
 def _by_text(ledger: Ledger, keys: Iterable[Key]) -> dict[str, Value]:

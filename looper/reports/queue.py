@@ -1,4 +1,4 @@
-"""What a due row is waiting for: a pause, a hold, its group, a limit, or the rows ahead."""
+"""What a due row is waiting for: a hold, its group, a limit, or the rows ahead."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import Key, Params, Value
 from looper.ledger.flow import usage
 from looper.ledger.flow.holds import has_table, label
-from looper.ledger.flow.store import PAUSE, FlowRow, Kind, Store
+from looper.ledger.flow.store import FlowRow, Kind, Store
 from looper.ledger.ledger import Ledger
 from looper.ledger.standing import blocks, keeps_its_place
 from looper.reports.rows import Standing
@@ -52,9 +52,6 @@ class Place:
         store = Store(self._sql)
         of_group = store.read(self._tx, [Kind.GROUP_HOLD, Kind.GROUP_RATE], [self._group_id])
         return store.read(self._tx, [Kind.HOLD, Kind.RATE, Kind.MEMBER]) + of_group
-
-    def is_paused(self) -> bool:
-        return any((row.kind, row.item) == (Kind.HOLD, PAUSE) for row in self._flow)
 
     def holds(self) -> Iterator[Hold]:
         """Handlers' holds, and then limits."""

@@ -7,7 +7,7 @@ from looper.db.transaction import Transaction
 from looper.db.types import Params
 from looper.ledger.ledger import Ledger
 from looper.reports import counts
-from looper.reports.counts import BY_ENTRY, Status, is_due, is_unscheduled
+from looper.reports.counts import BY_ENTRY, Status, by_time, is_lagging
 from looper.reports.pauses import is_paused
 from looper.table.marks import NEVER
 
@@ -83,8 +83,7 @@ def _by_row(ledger: Ledger) -> str:
     """The state of a pending row that has no entry."""
     return (
         f"CASE WHEN NOT coalesce({ledger.sql.where}, 1 = 0) THEN 'filtered' "
-        f"WHEN {is_unscheduled(ledger)} THEN 'unscheduled' "
-        f"WHEN {is_due(ledger)} = 1 THEN 'due' ELSE 'scheduled' END"
+        f"ELSE {by_time(ledger)} END"
     )
 
 
@@ -104,9 +103,7 @@ def _wait_of_some(ledger: Ledger, tx: Transaction, params: Params, entries: int)
     sql, schedule = ledger.sql, ledger.target.schedule
     if schedule is None:
         return 0
-    free = sql.free if ledger.exists else "1 = 1"
-    waiting = f"{sql.where} AND {schedule.sql} IS NOT NULL AND {is_due(ledger)} = 1 AND {free}"
-    oldest = f"SELECT min({schedule.seconds}) FROM {sql.ops.rows_by_key} AND {waiting}"
+    oldest = f"SELECT min({schedule.seconds}) FROM {sql.ops.rows_by_key} AND {is_lagging(ledger)}"
     some = f"SELECT {sql.ops.select_keys} FROM {pending_rows(ledger)} LIMIT 200"
     keys = [key for skip in {0, entries} for key in sql.keys.read(tx.rows(f"{some} OFFSET {skip}"))]
     seconds = tx.scalar(oldest, params | sql.keys.bind(keys))

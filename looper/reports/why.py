@@ -13,6 +13,7 @@ from looper.ledger.sql import State
 from looper.processes import presence
 from looper.reports.failures import headline
 from looper.reports.keys import key_text, keys_for, stored_keys
+from looper.reports.pauses import is_paused
 from looper.reports.queue import Hold, Place
 from looper.reports.rows import Standing, standings
 from looper.reports.sample import MOST_ROWS
@@ -33,12 +34,14 @@ class Explanation:
         text: What is so, in a sentence.
         advice: What to do about it, if anything.
         error: The traceback of its last failed attempt, if it has one.
+        can_retry: It is parked or discarded, or has a wait that `retry` would end.
     """
 
     state: str
     text: str
     advice: str = ""
     error: str | None = None
+    can_retry: bool = False
 
     def __str__(self) -> str:
         return f"{self.text} {self.advice}".strip()
@@ -81,13 +84,17 @@ class _Writer:
         waits = state in ("scheduled", "retrying", "parked", "discarded")
         if waits or (state == "due" and self._row.token is not None):
             advice += self._also_held()
-        return Explanation(state, one_line(f"{self._name} {rest}"), advice, self._error)
+        can_retry = self._is_postponed() if state == "scheduled" else waits
+        return Explanation(state, one_line(f"{self._name} {rest}"), advice, self._error, can_retry)
+
+    def _is_postponed(self) -> bool:
+        row = self._row
+        return bool(row.has_entry and row.until is not None and row.until > self._now)
 
     def _also_held(self) -> str:
-        place = Place(self._ledger, self._tx, self._row)
-        if place.is_paused():
+        if is_paused(self._ledger, self._tx):
             return " Nothing runs until the outbox is resumed."
-        hold = next(place.holds(), None)
+        hold = next(Place(self._ledger, self._tx, self._row).holds(), None)
         if hold is None or hold.limit or hold.seconds is None:
             return ""
         whose = "its group" if hold.of_group else "the outbox"
@@ -132,7 +139,8 @@ class _Writer:
 
     def _scheduled(self) -> tuple[str, str]:
         row, schedule = self._row, self._ledger.target.schedule
-        if row.has_entry and row.until is not None and row.until > self._now:
+        if self._is_postponed():
+            assert row.until
             return f"was postponed by its handler until {self._at(row.until)}.", _RETRY_NOW
         assert schedule
         advice = f"To send it sooner, change its {self._ledger.spec.scheduled_at}."
@@ -178,9 +186,9 @@ class _Writer:
         if self._row.due is None:
             column = self._ledger.spec.scheduled_at
             return f"has a {column} that can't be read as a time.", "Correct it."
-        place = Place(self._ledger, self._tx, self._row)
-        if place.is_paused():
+        if is_paused(self._ledger, self._tx):
             return "is due, but the outbox is paused.", "Resume it."
+        place = Place(self._ledger, self._tx, self._row)
         hold = next(place.holds(), None)
         if (not hold or hold.limit) and (blocker := place.blocker()) is not None:
             return self._behind(place, standings(self._ledger, self._tx, [blocker])[blocker])

@@ -67,9 +67,16 @@ class Unavailable(LooperError):
 
 
 class Board:
-    """Owns the last snapshot, and the history for the chart."""
+    """Owns the last snapshot, and the history for the chart.
 
-    def __init__(self, target: object, name: str | None = None) -> None:
+    Args:
+        is_the_workers: As for an `Inspector`.
+    """
+
+    def __init__(
+        self, target: object, name: str | None = None, *, is_the_workers: bool = True
+    ) -> None:
+        self._is_the_workers = is_the_workers
         self.worker, own_name = _worker_and_name(target)
         self.name = name or own_name
         self.history: deque[Point] = deque()
@@ -84,7 +91,9 @@ class Board:
     def use(self, work: Callable[[Inspector], T]) -> T:
         try:
             if (inspector := self._inspector) is None:
-                inspector = self._inspector = inspector_of(self.worker, _DEADLINE)
+                inspector = inspector_of(self.worker, _DEADLINE)
+                inspector.is_the_workers = self._is_the_workers
+                self._inspector = inspector
             return work(inspector)
         except (DBAPIError, LooperError, OSError) as error:
             self._inspector = None  # its `db` may give another engine next time

@@ -6,6 +6,7 @@ import re
 from datetime import UTC, datetime
 
 import pytest
+from sqlalchemy import event
 
 from looper import (
     Clear,
@@ -21,7 +22,9 @@ from looper import (
     offload,
     task,
 )
+from looper.outbox import inspect
 from looper.reports import queue, why
+from looper.reports.keys import key_text, keys_for
 from tests.flow.support import add, deliver, make, take
 from tests.reports.support import MAILINGS, fail_with
 from tests.support import deliver_all, utc
@@ -144,3 +147,23 @@ def test_a_task_that_is_unknown_or_cancelled(empty):
     says(empty, worker.table, ids[0], "filtered", "named other, which this worker does not know")
     says(empty, worker.table, ids[1], "due", f"behind row {ids[0]} .*not this worker's")
     says(empty, worker.table, ids[2], "delivered", f"cancelled at {datetime.now(UTC):%Y-}")
+
+
+def test_a_typed_key_is_sought_among_all_entries_only_if_its_text_may_be_inexact(empty):
+    create(empty, "notes", "title VARCHAR(40) PRIMARY KEY, delivered_at {time}")
+    titles = ["two\nlines", "password=secret", "plain"]
+    for title in titles:
+        insert(empty, "notes", title=title)
+    box = Outbox("notes", scheduled_at=None, timezone="UTC")
+    fail_with(empty, *[GiveUp("no")] * 3, outbox=box)
+    heard = []
+    event.listen(empty.engine, "before_cursor_execute", lambda *args: heard.append(args[2]))
+
+    def find(*texts):
+        heard.clear()
+        found = inspect(box, empty.engine, lambda ledger, tx: keys_for(ledger, tx, texts))
+        return list(found.values()), any(sql.endswith(" _entry") for sql in heard)
+
+    assert find("plain", "absent") == (["plain"], False)
+    for title in titles[:2]:
+        assert find(key_text(title)) == ([title], True)

@@ -16,7 +16,19 @@ from werkzeug import Response
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
-from looper import ConfigError, GiveUp, Outbox, Scheduler, TaskWorker, Worker, every, offload, task
+from looper import (
+    ConfigError,
+    Flag,
+    GiveUp,
+    Outbox,
+    Postpone,
+    Scheduler,
+    TaskWorker,
+    Worker,
+    every,
+    offload,
+    task,
+)
 from looper.web import app, board
 from tests.flow.support import add, make, take
 from tests.reports.support import MAILINGS, fail_with
@@ -204,3 +216,31 @@ def test_the_command_is_on_loopback_and_needs_its_token(db, spawn):
         assert page.status_code == 200 and page.url.path == "/mailings/" and not page.url.query
     assert server.output.count("token=") == 1
     assert "can't listen" in spawn(command, "--port", port).ends(1)
+
+
+@sqlite
+def test_the_command_refuses_to_write_to_another_ledger_than_the_workers(db, spawn):
+    db.add(body="new")
+    deliver_all(db, Outbox("mailings", delivered=Flag("body", pending="new", done="sent")))
+    command = [sys.executable, "-m", "looper", "web", "--db", db.url, "--table", "mailings"]
+    server = spawn(command, "--port", "0")
+    server.says("token=")
+    with httpx.Client(follow_redirects=True, trust_env=False) as client:
+        page = client.get(re.search(r"http\S+", server.output)[0])
+        for verb, form in (("pause", {}), ("discard", {"key": "1"})):
+            answer = client.post(page.url.join(verb), data=form | {"csrf": csrf(page)})
+            assert "use the ledger looper_mailings_body" in words(answer)
+    status = MAILINGS.status(db.engine)
+    assert not (status.paused or status.discarded)
+
+
+@sqlite
+def test_a_row_has_a_retry_button_only_if_a_retry_would_end_its_wait(empty):
+    create(empty, "notes", "title VARCHAR(40) PRIMARY KEY, delivered_at {time}")
+    for title in ("a", "b", "postponed by"):
+        insert(empty, "notes", title=title)
+    box = Outbox("notes", scheduled_at=None, timezone="UTC")
+    fail_with(empty, Postpone(600), GiveUp("no"), outbox=box)
+    client = open_page((empty.engine, box))
+    pages = [client.get("/notes/row", query_string={"key": k}) for k in ("a", "b", "postponed by")]
+    assert ["/notes/retry" in page.text for page in pages] == [True, True, False]
