@@ -10,6 +10,7 @@ from concurrent import futures
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
+from looper import threads
 from looper.forks import in_each_child
 
 T = TypeVar("T")
@@ -127,17 +128,9 @@ in_each_child(_shared.forget)
 
 def on_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
     """Like `asyncio.to_thread`, whose pool refuses work once the main thread has returned."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[run], name="looper-call", daemon=True).start()
+    # Not `threads.start`, which may make the call here, and so block the event loop.
+    future, call = threads.prepared(function)
+    threading.Thread(target=call, name="looper-call", daemon=True).start()
     return asyncio.wrap_future(future)
 
 

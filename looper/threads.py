@@ -4,11 +4,12 @@ The standard library's executors refuse work once the main thread has returned, 
 another thread may go on for days.
 """
 
+import contextlib
 import contextvars
 import functools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import ParamSpec, TypeVar
 
@@ -18,12 +19,29 @@ T = TypeVar("T")
 
 def start(name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "Future[T]":
     """Make one call on a new thread, with the caller's context variables."""
-    future, call = _job(functools.partial(function, *args, **kwargs))
+    future, call = prepared(functools.partial(function, *args, **kwargs))
     try:
         threading.Thread(target=call, name=name, daemon=True).start()
     except RuntimeError:  # no thread starts once Python is exiting
         call()
     return future
+
+
+@contextlib.contextmanager
+def beside(name: str, function: Callable[[], None], over: threading.Event) -> Iterator[None]:
+    """Run `function` on a thread during the block. It must return once `over` is set."""
+    thread = threading.Thread(target=function, name=name, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def join(thread: threading.Thread) -> None:
+    while thread.is_alive():
+        thread.join(0.05)  # in steps, or Windows would run no signal handler
 
 
 class ThreadPool:
@@ -36,7 +54,7 @@ class ThreadPool:
         self._idle = threading.Semaphore(0)
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "Future[T]":
-        future, call = _job(functools.partial(function, *args, **kwargs))
+        future, call = prepared(functools.partial(function, *args, **kwargs))
         self._calls.put(call)
         if not self._idle.acquire(blocking=False) and len(self._threads) < self._size:
             thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
@@ -49,8 +67,7 @@ class ThreadPool:
         for _ in self._threads:
             self._calls.put(None)
         for thread in self._threads:
-            while thread.is_alive():
-                thread.join(0.05)  # in steps, or Windows would run no signal handler
+            join(thread)
 
     def _serve(self) -> None:
         while call := self._calls.get():
@@ -59,7 +76,8 @@ class ThreadPool:
             self._idle.release()
 
 
-def _job(function: Callable[[], T]) -> "tuple[Future[T], Callable[[], None]]":
+def prepared(function: Callable[[], T]) -> "tuple[Future[T], Callable[[], None]]":
+    """A future, and the call that settles it, with the caller's context variables."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     variables = contextvars.copy_context()

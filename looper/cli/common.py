@@ -26,6 +26,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 _OPTIONS_KEY = "looper.options"
 
+PAUSED = "paused on every host, until `looper table resume`"
 HELP = {"help_option_names": ["-h", "--help"]}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -8,6 +8,7 @@ from functools import partial
 import click
 
 from looper.cli.common import (
+    PAUSED,
     chosen,
     complaint,
     daemon_program,
@@ -34,7 +35,6 @@ def _seconds(text: str) -> float:
         raise click.BadParameter(str(error)) from None
 
 
-_PAUSED = "paused on every host, until `looper table resume`"
 _UNKNOWN = 4  # the LSB's code
 
 _locating = with_options("directory", "pid_file")
@@ -151,7 +151,7 @@ def show(report: Report) -> None:
     say_fields(
         [
             ("health", "; ".join(report.problems) or ("good" if report.healthy else None)),
-            ("table", _PAUSED if details.get("table_paused") else None),
+            ("table", PAUSED if details.get("table_paused") else None),
             ("pid", report.pid),
             ("uptime", None if report.uptime is None else span(report.uptime)),
             ("memory", report.memory and f"{report.memory / 2**20:.0f} MiB"),

@@ -13,10 +13,10 @@ from looper.control import control_of
 from looper.errors import LooperError
 from looper.hosting.config.settings import Settings
 from looper.hosting.health.hosted import Hosted
-from looper.hosting.process.monitor import beside
 from looper.hosting.process.serving import serve
 from looper.hosting.process.targets import as_worker
 from looper.loop import Looper, lifecycle
+from looper.threads import beside
 
 if TYPE_CHECKING:
     from looper.worker.worker import Worker

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+keys_argument = click.argument("words", metavar="[TARGET] KEY...", nargs=-1)
+target_argument = click.argument("words", metavar="[TARGET]", nargs=-1)
+
 
 class NamedTable:
     """The table that the command line names, and the keys that follow."""

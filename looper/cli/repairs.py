@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from looper.cli.common import say
-from looper.cli.named_table import NamedTable
+from looper.cli.named_table import NamedTable, keys_argument, target_argument
 from looper.cli.table_options import Given, with_table
 from looper.errors import LooperError
 
@@ -35,12 +35,10 @@ discarded_option = click.option(
     "--discarded", is_flag=True, help="The discarded rows, in place of the failed."
 )
 _all_option = click.option("--all", "every", is_flag=True, help="Every failed row.")
-_keys_argument = click.argument("words", metavar="[TARGET] KEY...", nargs=-1)
-_target_argument = click.argument("words", metavar="[TARGET]", nargs=-1)
 
 
 @click.command()
-@_keys_argument
+@keys_argument
 @with_table
 @_all_option
 @error_option
@@ -53,7 +51,7 @@ def retry(
 
 
 @click.command()
-@_keys_argument
+@keys_argument
 @with_table
 @_all_option
 @error_option
@@ -101,7 +99,7 @@ def refuse(inspector: "Inspector", texts: Sequence[str], what: str) -> LooperErr
 
 
 @click.command()
-@_target_argument
+@target_argument
 @with_table
 def pause(words: Sequence[str], **described: Given) -> None:
     """Have no row start on any host, until `resume`. It outlasts restarts."""
@@ -111,7 +109,7 @@ def pause(words: Sequence[str], **described: Given) -> None:
 
 
 @click.command()
-@_target_argument
+@target_argument
 @with_table
 def resume(words: Sequence[str], **described: Given) -> None:
     """Go on after `pause`, on every host."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import click
 
 from looper.cli import repairs
-from looper.cli.common import json_option, say, say_fields, say_json
+from looper.cli.common import PAUSED, json_option, say, say_fields, say_json
 from looper.cli.failed import failed
-from looper.cli.named_table import NamedTable
+from looper.cli.named_table import NamedTable, keys_argument, target_argument
 from looper.cli.suggest import suggest
 from looper.cli.table_options import Given, with_table
 from looper.wording import span
@@ -28,7 +28,7 @@ for _command in (suggest, failed, *repairs.COMMANDS):
 
 
 @table.command()
-@click.argument("words", metavar="[TARGET]", nargs=-1)
+@target_argument
 @with_table
 @json_option
 def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
@@ -50,7 +50,7 @@ def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
         more = {"holders": holders, "held": list(map(vars, held)), "missing_index": index or None}
         return say_json({"table": ledger.label, **counts, **more})
     paused = counts.pop("paused")
-    say(ledger.label + (" (paused on every host, until `looper table resume`)" if paused else ""))
+    say(ledger.label + (f" ({PAUSED})" if paused else ""))
     say_fields([*(counts | {"lag": span(counts["lag"])}).items()])
     for holder, keys in holders.items():
         rest = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
@@ -62,7 +62,7 @@ def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
 
 
 @table.command()
-@click.argument("words", metavar="[TARGET] KEY...", nargs=-1)
+@keys_argument
 @with_table
 @json_option
 def why(words: Sequence[str], as_json: bool, **described: Given) -> None:
@@ -84,7 +84,7 @@ def why(words: Sequence[str], as_json: bool, **described: Given) -> None:
 
 
 @table.command()
-@click.argument("words", metavar="[TARGET]", nargs=-1)
+@target_argument
 @with_table
 @json_option
 def schema(words: Sequence[str], as_json: bool, **described: Given) -> None:

@@ -15,6 +15,7 @@ from django.db.backends.signals import connection_created
 
 from looper.django.upkeep import clear_log
 from looper.loop import check_callable
+from looper.threads import beside
 
 _TRUSTED_SECONDS = 1
 
@@ -29,16 +30,13 @@ class HealthChecks:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         over = threading.Event()
-        thread = threading.Thread(target=self._tick, args=[over], name="looper-django", daemon=True)
         for wrapper in connections.all(initialized_only=True):
             self._note(wrapper)
         connection_created.connect(self._note)
-        thread.start()
         try:
-            yield
+            with beside("looper-django", lambda: self._tick(over), over):
+                yield
         finally:
-            over.set()
-            thread.join()
             connection_created.disconnect(self._note)
             for wrapper in self._known():
                 wrapper.health_check_enabled = wrapper.settings_dict["CONN_HEALTH_CHECKS"]

@@ -9,6 +9,7 @@ from typing import IO
 from looper import log
 from looper.errors import LooperError
 from looper.hosting.health.report import Report
+from looper.wording import one_line
 
 _REMIND_SECONDS = 10
 _TAIL_BYTES = 4000
@@ -50,7 +51,7 @@ def await_end(
 def _in_hand(report: Report) -> str:
     if keys := report.details.get("running"):
         more = f" and {len(keys) - 10} more" if len(keys) > 10 else ""
-        shown = log.clean(", ".join(keys[:10])).replace("\n", "\\n")
+        shown = one_line(log.clean(", ".join(keys[:10])))
         return f"{'rows' if len(keys) > 1 else 'row'} {shown}{more}"
     if threads := report.details.get("threads"):
         return f"the application's threads ({', '.join(threads)})"

@@ -3,6 +3,7 @@
 import contextvars
 import threading
 
+from looper import threads
 from looper.control import control_of
 from looper.loop import AGAIN, Looper
 from looper.schedule.job import Job, now
@@ -53,5 +54,4 @@ def run(scheduler: Looper, jobs: list[Job]) -> None:
         scheduler.loopme(turn, sleep=_LONGEST_SLEEP)
     finally:
         for thread in list(running.values()):
-            while thread.is_alive():
-                thread.join(0.05)  # in steps, or Windows would run no signal handler
+            threads.join(thread)

@@ -87,10 +87,14 @@ class Ticks(Worker):
         shared = {name: of_worker[name] for name in ("outage_seconds", "table_paused")}
         return details(list(self._jobs.values())) | shared
 
-    def _listing(self, ledger: Ledger, tx: Transaction) -> Listing:
+    def _rows(self, tx: Transaction) -> dict[str, Any]:
+        """Each job's, by its name, if it has one yet."""
         locks = [lock_for(name, "") for name in self._jobs]
-        found = tx.connection.execute(select(*_PLANNED).where(tasks.c.key_lock.in_(locks)))
-        rows, now, lines = {row.name: row for row in found}, store.now(tx.connection), []
+        query = select(*_PLANNED).where(tasks.c.key_lock.in_(locks))
+        return {row.name: row for row in tx.connection.execute(query)}
+
+    def _listing(self, ledger: Ledger, tx: Transaction) -> Listing:
+        rows, now, lines = self._rows(tx), store.now(tx.connection), []
         found_rows = standings(ledger, tx, [row.id for row in rows.values()])
         for name, job in self._jobs.items():
             if (row := rows.get(name)) is None:
@@ -110,17 +114,14 @@ class Ticks(Worker):
 
     def _plan(self, tx: Transaction) -> None:
         """See to it that each job's row stands at its next tick."""
-        locks = {name: lock_for(name, "") for name in self._jobs}
-        query = select(*_PLANNED).where(tasks.c.key_lock.in_(locks.values()))
-        rows = {row.name: row for row in tx.connection.execute(query)}
-        now = store.now(tx.connection)
+        rows, now = self._rows(tx), store.now(tx.connection)
         for name, job in self._jobs.items():
             if name in rows:
                 self._move(tx, job, rows[name], now)
             else:
                 job.next_run = job.timing.after(now)
                 tx.write()
-                store.insert(tx, NewTask(name, "{}", locks[name], at=job.next_run))
+                store.insert(tx, NewTask(name, "{}", lock_for(name, ""), at=job.next_run))
 
     def _move(self, tx: Transaction, job: Job, row: Any, now: datetime) -> None:
         due = stored = aware(row.scheduled_at)

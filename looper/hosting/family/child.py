@@ -168,7 +168,7 @@ class Child:
             self._kill()
 
     def _kill(self) -> None:
-        self._kill_group()
+        errands.kill_group(self._process)
         self._process.wait()
 
     def _note_overruns(self) -> None:
@@ -198,18 +198,16 @@ class Child:
         self._stacks.seek(0)
         return threads.read_stacks(self._stacks.read())
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-
     def _clear_up(self) -> None:
         if self._process.poll() != 0:
-            self._kill_group()  # its rows will run again, so nothing of them may be left
+            errands.kill_group(
+                self._process
+            )  # its rows will run again, so nothing of them may be left
         status = self._process.wait()
         self.tell()
         self._talker.join(1)
         if status == 0 and self.answer.status is None:
-            self._kill_group()  # a library called exit(0), in the middle of the run
+            errands.kill_group(self._process)  # a library called exit(0), in the middle of the run
         self._note_overruns()
         self._files.close()
         self.status = status if self.answer.status is None else self.answer.status

@@ -1,6 +1,6 @@
 """The family as one daemon: its report, and its metrics."""
 
-import os
+import dataclasses
 import sys
 import threading
 import time
@@ -30,29 +30,23 @@ class FamilyTarget(Target):
 
     def __init__(self, settings: Settings, family: Family, index: int) -> None:
         super().__init__(settings)
-        self._family, self._index, self._born = family, index, time.monotonic()
+        self._family, self._index = family, index
 
     def pause(self, paused: bool) -> None:
         self._family.pause(self._index, paused)
 
     def report(self) -> Report:
-        family, settings = self._family, self.settings
+        family = self._family
         with family.lock:
             reports = [report for each in family.children if (report := self._of(each))]
             processes = [self._describe(seat, child) for seat, child in self._places()]
             details = _merged([r.details for r in reports], dict(family.departed[self._index]))
         problems = [f"process {p['number']}: {text}" for p in processes for text in p["problems"]]
-        return Report(
-            settings.name,
-            self._state(processes),
-            pid=os.getpid(),
-            uptime=round(time.monotonic() - self._born, 3),
+        return dataclasses.replace(
+            self._bare_report(self._state(processes)),
             memory=sum(report.memory or 0 for report in reports) + (resident_memory() or 0),
             last_poll=max((r.last_poll for r in reports if r.last_poll), default=None),
             last_error=next((r.last_error for r in reports if r.last_error), family.last_error),
-            log_file=str(settings.log_file) if settings.log_file else None,
-            pid_file=str(settings.pid_path),
-            directory=str(settings.directory),
             problems=problems,
             details=details,
             processes=processes,

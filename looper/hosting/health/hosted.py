@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import mmap
 import os
 import sys
@@ -24,6 +25,7 @@ class Target(abc.ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.listeners: list[Callable[[Target], None]] = []  # each is called once it is loaded
+        self._born = time.monotonic()
 
     def loaded(self) -> None:
         """Say that the application has been imported, so that threads may start."""
@@ -36,6 +38,19 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def report(self) -> Report: ...
 
+    def _bare_report(self, state: State) -> Report:
+        """What the process and the settings alone tell."""
+        settings = self.settings
+        return Report(
+            settings.name,
+            state,
+            pid=os.getpid(),
+            uptime=round(time.monotonic() - self._born, 3),
+            log_file=str(settings.log_file) if settings.log_file else None,
+            pid_file=str(settings.pid_path),
+            directory=str(settings.directory),
+        )
+
 
 class Hosted(Target):
     """A target that runs in this process. `looper` is None until it has been imported."""
@@ -44,7 +59,7 @@ class Hosted(Target):
         super().__init__(settings)
         self.looper: Looper | None = None
         self.ready = False
-        self._born = self._moved = time.monotonic()
+        self._moved = self._born
         self._poll: float | None = None
 
     @property
@@ -68,17 +83,11 @@ class Hosted(Target):
             main = threading.main_thread()
             left = [t.name for t in threading.enumerate() if not t.daemon and t is not main]
             details = details | {"threads": left}
-        return Report(
-            settings.name,
-            self._state(),
-            pid=os.getpid(),
-            uptime=round(time.monotonic() - self._born, 3),
+        return dataclasses.replace(
+            self._bare_report(self._state()),
             memory=resident_memory(),
             last_poll=control.last_poll,
             last_error=control.last_error,
-            log_file=str(settings.log_file) if settings.log_file else None,
-            pid_file=str(settings.pid_path),
-            directory=str(settings.directory),
             problems=problems,
             details=details,
         )

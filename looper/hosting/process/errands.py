@@ -1,8 +1,10 @@
 """Run a daemon's program again, as a child of this process, and give it something to do."""
 
+import contextlib
 import functools
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -40,6 +42,15 @@ def start(
             pass_fds=keep,
             start_new_session=True,
         )
+
+
+def kill_group(process: "subprocess.Popen[bytes]") -> None:
+    """Kill a child, with whatever it has started."""
+    if sys.platform == "win32":
+        process.kill()
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def pending() -> Errand | None:

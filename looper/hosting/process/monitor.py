@@ -3,11 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from looper.hosting.health.hosted import Hosted
 from looper.hosting.process.streams import Descriptor
 from looper.hosting.systemd import Notifier
+from looper.threads import beside
 
 # A loop whose first call raises ConfigError ends at once, and should fail its start.
 _FIRST_CALL_SECONDS = 0.2
@@ -59,14 +60,3 @@ class Monitor:
             if not stopping and all(each.control.stopping for each in self._hosted):
                 stopping = True
                 self._systemd.send("STOPPING=1")
-
-
-@contextlib.contextmanager
-def beside(name: str, function: Callable[[], None], over: threading.Event) -> Iterator[None]:
-    """Run `function` on a thread during the block. It must return once `over` is set."""
-    thread = threading.Thread(target=function, name=name, daemon=True)
-    with contextlib.ExitStack() as stack:
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(over.set)
-        yield

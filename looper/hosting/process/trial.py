@@ -1,10 +1,8 @@
 """Before a restart stops the old daemon, see in another process that the new code imports."""
 
-import contextlib
 import dataclasses
 import errno
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -48,18 +46,11 @@ def try_import(settings: Settings, program: Program, timeout: float) -> None:
         except subprocess.TimeoutExpired:
             reason = "the new code did not import in time; see --start-timeout"
         finally:
-            _end(process)
+            errands.kill_group(process)
+            process.wait()
     raise LooperError(f"{settings.name} is left running, as {reason}")
 
 
 def _is_the_old_daemons_doing(error: BaseException) -> bool:
     """A module that takes a port or a lock as it is imported can't be tried beside its daemon."""
     return isinstance(error, OSError) and error.errno in (errno.EADDRINUSE, errno.EWOULDBLOCK)
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    if sys.platform != "win32":
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.wait()

@@ -63,7 +63,8 @@ class Heads:
         for some in alike.values():
             query, params = self._by_groups(some) if self._by_index else self._by_sorting(some)
             for row in self._sql.keys.fold(tx.rows(query, window | params | {"limit": count})):
-                found[row[3]].append(row)
+                _key, _position, _size, group_id, _standing = row
+                found[group_id].append(row)
         return {group: self._run(rows[:count]) for group, rows in found.items()}
 
     def claim(
@@ -80,8 +81,9 @@ class Heads:
         return claim(tx, scans[0], [group.values for group in groups], params | {"limit": count})
 
     def _run(self, rows: list[DriverRow]) -> list[Candidate]:
-        end = next((n for n, row in enumerate(rows) if row[4]), len(rows))
-        if not end and rows[0][4] == Standing.ALONE:
+        standings = [standing for _key, _position, _size, _group, standing in rows]
+        end = next((n for n, standing in enumerate(standings) if standing), len(rows))
+        if not end and standings[0] == Standing.ALONE:
             end = 1
         return [Candidate(key, position, size) for key, position, size, _, _ in rows[:end]]
 

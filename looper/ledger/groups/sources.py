@@ -159,13 +159,9 @@ class Sources:
             timed = schedule and all(each.position is not None for each in firsts)
             instant = schedule.instant if schedule and timed and firsts else None
             turns = in_line(some, firsts, instant, group.retry_went_last, places)
+            run = {turn.candidate.key: turn.candidate for turn in turns}
             if len(firsts) < count and group.id not in self._deep:  # no new row can come between
-                in_line_already = {turn.candidate.key for turn in turns}
-                rest = [each for each in some if each.key not in in_line_already]
-            else:
-                rest = []
+                run |= {each.key: each for each in some if each.key not in run}
             group.retry_went_last = turns[0].is_retry
-            runs[group] = list({c.key: c for c in [t.candidate for t in turns] + rest}.values())[
-                :count
-            ]
+            runs[group] = list(run.values())[:count]
         return runs
