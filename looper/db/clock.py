@@ -15,12 +15,15 @@ class Clock:
 
     Attributes:
         sql: The present, in seconds since 1970.
+        distance: The quickest round trip so far. Unlike `round_trip`, it does not grow with load.
     """
 
     def __init__(self, transactor: Transactor) -> None:
         self._borrowed = transactor.borrowed
         self.sql = transactor.dialect.given_clock if self._borrowed else transactor.dialect.clock
-        self._own = transactor.clock
+        self._own, self._transactor = transactor.clock, transactor
+        self.distance = 0.0
+        self._cut_offs = -1
         self._reading = (-math.inf, 0.0)  # when it was taken, and what it was
         self._durations: deque[float] = deque(maxlen=3)
 
@@ -35,9 +38,20 @@ class Clock:
         reading = float(tx.scalar(f"SELECT {self.sql}"))
         self._reading = time.monotonic(), reading
         self._durations.append(time.monotonic() - started)
+        if self._cut_offs != self._transactor.cut_offs:  # another server may have taken over
+            self._cut_offs = self._transactor.cut_offs
+            # Twice, as a driver may spend a round trip on preparing it.
+            self.distance = min(_time_a_statement(tx), _time_a_statement(tx))
+        self.distance = min(self.distance, self.round_trip)
         return reading
 
     @property
     def round_trip(self) -> float:
         """About how long a statement takes that costs the database nothing."""
         return min(self._durations.copy(), default=0)
+
+
+def _time_a_statement(tx: Transaction) -> float:
+    started = time.monotonic()
+    tx.scalar("SELECT 1")
+    return time.monotonic() - started

@@ -63,11 +63,10 @@ class Attempt:
 
     def __init__(self, holder: Holder, lease: Lease, key: Key, row: UserRow) -> None:
         self.holder, self.lease, self.key = holder, lease, key
+        self.row = row = row if type(row) is UnreadableRow else lease.present(row)
         if type(row) is UnreadableRow:
             self.row, self.error = None, lease.doomed.get(key, row)
-            return
-        self.row = lease.present(row)
-        if lease.doomed:
+        elif lease.doomed:
             self.error = lease.doomed.get(key)
 
     @property

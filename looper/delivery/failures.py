@@ -1,5 +1,6 @@
 """Log each distinct failure whole, and count its repeats."""
 
+import functools
 import threading
 import time
 from collections import Counter
@@ -56,18 +57,17 @@ class FailureLog:
         )
 
     def _is_repeat(self, key: Value, outcome: Outcome) -> bool:
-        lines = (outcome.error or "").splitlines() or [""]
-        frames = "\n".join(line for line in lines if line.startswith("  File "))
-        place = (outcome.kind, frames + lines[-1].partition(":")[0])
+        earlier, _, summary = (outcome.error or "").rpartition("\n")
+        place = (outcome.kind, _frames_in(earlier) + summary.partition(":")[0])
         with self._lock:
-            message: str | None = "\n".join(lines)
+            message = outcome.error
             if (*place, message) not in self._seen:
                 if self._messages[place] < _MESSAGES_FOR_EACH_PLACE:
                     self._messages[place] += 1
-                    self._seen[(*place, message)] = _Repeats(lines[-1], time.monotonic())
+                    self._seen[(*place, message)] = _Repeats(summary, time.monotonic())
                     return False
                 message = None
-            repeats = self._seen.setdefault((*place, message), _Repeats(lines[-1], 0))
+            repeats = self._seen.setdefault((*place, message), _Repeats(summary, 0))
             repeats.first_key = repeats.first_key if repeats.count else key
             repeats.count += 1
             repeats.last_at = time.monotonic()
@@ -98,3 +98,8 @@ class FailureLog:
         recent = {k: r for k, r in self._seen.items() if now - r.last_at < _FORGET_SECONDS}
         self._seen = recent if len(recent) < _MOST_REMEMBERED else {}
         self._messages = Counter((kind, place) for kind, place, _ in self._seen)
+
+
+@functools.lru_cache(maxsize=_MESSAGES_FOR_EACH_PLACE)
+def _frames_in(trace: str) -> str:
+    return "\n".join(line for line in trace.splitlines() if line.startswith("  File "))

@@ -12,7 +12,6 @@ from looper.delivery.leases import FRESH_SECONDS, Lease, Reading
 from looper.ledger.flow.holds import Holds
 from looper.ledger.ledger import Ledger
 from looper.ledger.reread import reread
-from looper.table.rows import UnreadableRow
 
 _LEAST_ROWS = 16
 
@@ -39,12 +38,10 @@ class Rereader:
             except Exception as error:
                 self._outage.failed("claim", error)
                 rows = {}
-            now, present = time.monotonic(), self._ledger.target.rows.present
+            now, usable = time.monotonic(), self._ledger.target.rows.usable
             fresh = {k: each for k, each in readings.copy().items() if k in lease.waiting}
             for each in keys:
-                row = rows.get(each)
-                unusable = isinstance(row, UnreadableRow | None)
-                fresh[each] = Reading(now, None if unusable else present(row))
+                fresh[each] = Reading(now, usable(rows[each]) if each in rows else None)
             lease.readings = fresh
 
     def _still_runnable(

@@ -1,19 +1,20 @@
 """`claim.session`: what is written through it commits with the outcome, or not at all."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import ORMExecuteState, Session, SessionTransaction, object_session
+from sqlalchemy.orm import ORMExecuteState, SessionTransaction
 
 from looper import log
 from looper.db.bridge import off_loop
 from looper.db.errors import Busy, ErrorKind, is_disconnect
-from looper.db.internals import state_of
 from looper.db.transaction import Transaction
 from looper.db.types import Key, UserRow
 from looper.delivery.backlog import Finished
+from looper.delivery.dormant import DormantSession
 from looper.delivery.holder import Holder
 from looper.delivery.leases import Lease
 from looper.delivery.outcome import outcome_of
@@ -23,36 +24,22 @@ from looper.ledger.sql import State
 from looper.ledger.write import Grant, MarkIgnored, SettleResult, is_refusal, write_outcomes
 
 
-class ClaimSession(Session):
+class ClaimSession(DormantSession):
     """A Session inside a transaction that Looper ends. Its own transactions are savepoints."""
 
-    _attaching = False
-
     def __init__(self, holder: Holder, lease: Lease, rows: Mapping[Key, UserRow]) -> None:
-        super().__init__(expire_on_commit=False, join_transaction_mode="create_savepoint")
+        super().__init__(rows.values() if holder.orm else ())
         self._holder, self._ledger, self._lease, self._rows = holder, holder.ledger, lease, rows
         self._key = next(iter(rows))  # the only one, or a batch's first
         self._held: Connection | None = None
-        self._stack = contextlib.ExitStack()  # commits the outer transaction, or rolls it back
         self._connect_error: Exception | None = None
         self.used = False  # for more than loading the row's own attributes
         lease.scope.lend_to(self)
-        for row in rows.values() if holder.orm else ():
-            # A row that the handler has put in a session of its own is that session's to save.
-            if row is not None and object_session(row) is None:
-                # An edit that was made already needs the transaction, for a rollback to undo it.
-                self._attaching = not state_of(row).modified
-                self.add(row)
-                self._attaching = False
 
-    def _autobegin_t(self, begin: bool = False) -> SessionTransaction:
-        # Most rows never use their session, and a transaction costs more than their delivery.
-        # Without one it is as after a commit, and begins one when it is first used. This method
-        # is private to SQLAlchemy: `tests/db/test_internals.py` has its canary.
-        if self._attaching:
-            self._attaching = False  # a listener may yet run a query
-            return None  # type: ignore[return-value]
-        return super()._autobegin_t(begin)
+    @functools.cached_property
+    def _stack(self) -> contextlib.ExitStack:
+        """Commits the outer transaction, or rolls it back."""
+        return contextlib.ExitStack()
 
     def for_handler(self) -> object:
         """What `claim.session` gives."""
@@ -102,7 +89,7 @@ class ClaimSession(Session):
     @property
     def idle(self) -> bool:
         """Whether it has done nothing at all, so that dropping it is as good as closing it."""
-        return not (self.used or self._held is not None or self.in_transaction())
+        return not (self.used or self._held is not None) and self.dormant
 
     def excuse(self, error: BaseException, *, nested: bool = False) -> BaseException:
         """Turn this session's database being locked or away into a retry that costs no attempt.

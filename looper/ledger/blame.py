@@ -57,7 +57,7 @@ class Blame:
                 break
             if not is_disconnect(error) and self._writes_flag(outcome):
                 # A row that the database won't let fail is parked all the same.
-                return self._settle({key: replace(outcome, leaves_flag=True)})
+                return self._settle({key: outcome._replace(leaves_flag=True)})
             if is_disconnect(error) or outcome.kind is not Kind.DELIVERED:
                 self.result.outage = error
                 break

@@ -1,10 +1,10 @@
 """Read and change entries, for the steps that have to look at each row by itself."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from looper.db.transaction import Transaction
-from looper.db.types import Key, Params, Value
+from looper.db.types import DriverRow, Key, Params, Value
 from looper.ledger.sql import Sql
 from looper.table.identity import BARE, Identity
 
@@ -36,6 +36,25 @@ class Entry(NamedTuple):
 def read_entries(
     sql: Sql, tx: Transaction, keys: Collection[Key], window: Params
 ) -> dict[Key, Entry]:
+    return {entry.key: entry for entry in map(Entry._make, _read(sql, tx, keys, window, []))}
+
+
+def read_entries_and_values(
+    sql: Sql, tx: Transaction, keys: Collection[Key], window: Params
+) -> tuple[dict[Key, Entry], dict[Key, DriverRow]]:
+    """The same, and in the same statement each row's `plain_columns`."""
+    found = _read(sql, tx, keys, window, sql.target.rows.plain_columns)
+    width = len(Entry._fields)
+    entries = [Entry._make(row[:width]) for row in found]
+    return (
+        {entry.key: entry for entry in entries},
+        {entry.key: row[width:] for entry, row in zip(entries, found, strict=True)},
+    )
+
+
+def _read(
+    sql: Sql, tx: Transaction, keys: Collection[Key], window: Params, extra: Sequence[str]
+) -> Sequence[DriverRow]:
     identity, mark = sql.identity, sql.target.mark
     values = [
         "_entry.token",
@@ -52,6 +71,7 @@ def read_entries(
         f"{sql.position} IS NOT NULL AND NOT {sql.due}",
         sql.position,
         f"CASE WHEN {sql.stopped} THEN {mark.sql} END",
+        *extra,
     ]
     rows = tx.rows(
         f"SELECT {sql.entry_keys}, {', '.join(values)} FROM {sql.ledger} _entry "
@@ -59,7 +79,7 @@ def read_entries(
         f"WHERE {sql.keys.among(sql.entry_columns)}",
         window | sql.keys.bind(keys),
     )
-    return {entry.key: entry for entry in map(Entry._make, sql.keys.fold(rows))}
+    return sql.keys.fold(rows)
 
 
 def update_entries(

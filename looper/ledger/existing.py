@@ -11,7 +11,6 @@ from looper.ledger.entries import Entry, note_edits, read_entries, update_entrie
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import DIED, SUSPECT
 from looper.table.identity import BARE
-from looper.table.rows import UnreadableRow
 
 Suspects = dict[Key, bool]  # and whether the next attempt would be its last
 
@@ -79,9 +78,9 @@ def _max_attempts(ledger: Ledger, tx: Transaction, entry: Entry) -> int:
     if entry.layout == BARE:
         return 0  # it was too large to load with others, so its size is the likely cause
     if ledger.spec.retries_vary:
-        (row,) = ledger.target.rows.load(tx, [entry.key])
-        if not isinstance(row, UnreadableRow):
-            return ledger.spec.retries_for(ledger.target.rows.present(row)).max_attempts
+        (loaded,) = ledger.target.rows.load(tx, [entry.key])
+        if (row := ledger.target.rows.usable(loaded)) is not None:
+            return ledger.spec.retries_for(row).max_attempts
     return ledger.spec.max_attempts
 
 

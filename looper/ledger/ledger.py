@@ -82,9 +82,10 @@ class Ledger:
             target = replace(target, index_hint="")
         if self._read_only:
             target = run(functools.partial(self._as_it_stands, target), deadline)
+        else:
+            run(target.rows.prepare, deadline)
         sql = Sql(target, self.clock.sql)
         if not self._read_only:
-            run(target.rows.prepare, deadline)
             self._put_in_place(sql, deadline, held)
             with contextlib.suppress(Busy):  # not worth waiting for a write lock
                 run(

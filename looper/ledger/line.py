@@ -24,7 +24,7 @@ class LineSearch(Search):
         self._scanner = Scanner(ledger, self._streak)
 
     def _fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
-        self._streak.claim_begins(time.monotonic())
+        self._streak.claim_begins(time.monotonic(), self.ledger.clock.distance)
         exact = self._pass(tx, draft, exact=False)
         if demand.thorough and not (exact or draft.keys or draft.cut_short):
             self._pass(tx, draft, exact=True)
@@ -36,14 +36,13 @@ class LineSearch(Search):
         """Returns whether it looked everywhere, which it does if `exact` or if that is cheap."""
         ledger, scanner = self.ledger, self._scanner
         floor, now = self._streak.floor, math.inf if exact else time.monotonic()
-        # Later, if that would throw away what was read ahead.
-        from_top = self.top.next_run(2 * floor if scanner.has_read_ahead else floor) <= now
+        from_top = exact or self.starts_from_top
         # A part of the floor, so that a row of a higher level starts within all of it.
         restart = scanner.has_lanes and scanner.returns.first_lane.next_run(floor / 5) <= now
         with_retries = self.retries.throttle.next_run(floor) <= now
         with_spelling = self.spelling.check(tx, now, floor)
         with_clock = exact or not self._streak.begun
-        self._now = ledger.clock.now(tx, within=0 if with_clock else 0.1)
+        self._now = ledger.clock.now(tx, within=0 if with_clock else max(floor, 0.1))
         params = ledger.window(tx, self._now) | draft.lease(ledger)
         if with_retries:
             draft.locked_others |= self.retries.scan(tx, draft.sql, params)
@@ -126,6 +125,12 @@ class LineSearch(Search):
     @property
     def top(self) -> Throttle:
         return self._scanner.returns.top
+
+    @property
+    def starts_from_top(self) -> bool:
+        # Later, if that would throw away what was read ahead.
+        floor = self._streak.floor * (2 if self._scanner.has_read_ahead else 1)
+        return self.top.next_run(floor) <= time.monotonic()
 
     def rewind(self) -> None:
         with self.lock:

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from looper.db.types import Key
 
@@ -24,8 +25,7 @@ class Hold:
     until: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     """Holds text, never the exception, whose traceback would keep the handler's locals alive."""
 
     kind: Kind

@@ -1,32 +1,31 @@
 """Read again rows that were claimed, and have waited to start."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from looper.db.transaction import Transaction
-from looper.db.types import Key, UserRow
-from looper.ledger.entries import Entry, note_edits, read_entries
+from looper.db.types import Key, Params, UserRow
+from looper.ledger.entries import Entry, note_edits, read_entries, read_entries_and_values
 from looper.ledger.ledger import Ledger
 from looper.ledger.renew import renew
-from looper.ledger.sql import State
+from looper.ledger.sql import Sql, State
 
 
 def reread(ledger: Ledger, token: int, keys: Sequence[Key], tx: Transaction) -> dict[Key, UserRow]:
     """Return those of a claim's rows that are still held and due, as they are now."""
-    sql = ledger.sql
-    window = ledger.window(tx, ledger.clock.now(tx, within=0))
+    sql, window = ledger.sql, ledger.window(tx)
 
-    def runnable(keys: Sequence[Key]) -> dict[Key, Entry]:
-        entries = read_entries(sql, tx, keys, window).values()
+    def runnable(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
         return {
-            entry.key: entry
-            for entry in entries
+            key: entry
+            for key, entry in entries.items()
             if entry.token == token and entry.claimable and entry.due and entry.state != State.GONE
         }
 
-    entries = runnable(keys)
+    found, rows = _read(sql, tx, keys, window)
+    entries = runnable(found)
     if edited := [key for key, entry in entries.items() if _is_edited(entry)]:
         # Or the version that is about to run would pass for a new row.
-        locked = runnable(sql.ops.lock(tx, edited))
+        locked = runnable(read_entries(sql, tx, sql.ops.lock(tx, edited), window))
         note_edits(sql, tx, locked)
         for key in set(edited) - locked.keys():
             del entries[key]
@@ -34,8 +33,24 @@ def reread(ledger: Ledger, token: int, keys: Sequence[Key], tx: Transaction) -> 
     if lapsed := [key for key, entry in entries.items() if entry.flagged or entry.expired]:
         for key in set(lapsed).difference(renew(ledger, {token: lapsed}, tx)):
             del entries[key]
-    kept = list(entries)
-    return dict(zip(kept, ledger.target.rows.load(tx, kept), strict=True)) if kept else {}
+    if unread := list(entries.keys() - (rows.keys() - edited)):
+        rows |= zip(unread, sql.target.rows.load(tx, unread), strict=True)
+    return {key: rows[key] for key in entries}
+
+
+def _read(
+    sql: Sql, tx: Transaction, keys: Sequence[Key], window: Params
+) -> tuple[dict[Key, Entry], dict[Key, UserRow]]:
+    """The entries and, where one statement can give both, their rows."""
+    rows = sql.target.rows
+    if rows.plain_columns:
+        try:
+            entries, values = read_entries_and_values(sql, tx, keys, window)
+            return entries, dict(zip(values, rows.decode(list(values.values())), strict=True))
+        except Exception as error:
+            if not rows.is_undecodable(error):  # if it is, the load will find the row at fault
+                raise
+    return read_entries(sql, tx, keys, window), {}
 
 
 def _is_edited(entry: Entry) -> bool:

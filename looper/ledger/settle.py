@@ -1,12 +1,13 @@
 """Record outcomes. Only the holder of a row's token can, and it never waits for a locked row."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter, countOf
 from typing import TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
-from looper.db.errors import Busy
+from looper.db.errors import Busy, is_disconnect
 from looper.db.transaction import Deadline, Transaction
 from looper.db.types import Key
 from looper.errors import LooperError
@@ -60,15 +61,18 @@ class _Writer:
         return None
 
     def _mark_unchanged(self, outcomes: Outcomes) -> bool:
-        """The usual case, in two statements. Any surprise rolls both back."""
+        """The usual case, in one or two statements. After any surprise, nothing is written."""
         ledger = self._ledger
         tokens = set(map(attrgetter("token"), self._grants.values()))
 
         def mark(tx: Transaction) -> None:
             params = ledger.sql.tokens.bind(tokens) | ledger.mark(tx)
-            if not ledger.sql.ops.settle_unchanged(tx, outcomes, params):
-                raise _Touched
-            if ledger.spec.keeps_results and (results := self._results_for(outcomes)):
+            results = self._results_for(outcomes) if ledger.spec.keeps_results else {}
+            at_once = len(outcomes) == 1 and ledger.sql.ops.settles_one_at_once and not results
+            with self._autocommit(tx) if at_once else contextlib.nullcontext():
+                if not ledger.sql.ops.settle_unchanged(tx, outcomes, params):
+                    raise _Touched
+            if results:
                 ledger.spec.store_results(tx, results)
 
         try:
@@ -76,6 +80,21 @@ class _Writer:
         except (_Touched, Busy):
             return False
         return True
+
+    @contextlib.contextmanager
+    def _autocommit(self, tx: Transaction) -> Iterator[None]:
+        """`with claim` waits for each mark, and this spares it two round trips in three."""
+        transactor = self._ledger.transactor
+        try:
+            with (
+                contextlib.nullcontext()
+                if transactor.borrowed
+                else transactor.dialect.autocommit(tx)
+            ):
+                yield
+        except DBAPIError as error:
+            self.result.doubtful |= is_disconnect(error)
+            raise
 
     def _results_for(self, outcomes: Outcomes) -> dict[Key, str]:
         grants = self._grants

@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 _STREAK_CLAIMS, _STREAK_GAP = 32, 0.02
+_GAP_ROUND_TRIPS, _FLOOR_ROUND_TRIPS = 5, 50
 _LOOKAHEAD_ROWS, _LOOKAHEAD_SECONDS = 100, 0.1
 
 
@@ -58,14 +59,17 @@ class Throttle:
 
 
 class Streak:
-    """Notices someone who drains a backlog row by row, and needn't start over for each."""
+    """Notices someone who drains a backlog, and needn't start over for each claim."""
 
     def __init__(self) -> None:
         self._length = 0
         self._filled_at = -math.inf
+        self._distance = 0.0
 
-    def claim_begins(self, now: float) -> None:
-        self._length = self._length + 1 if now - self._filled_at <= _STREAK_GAP else 0
+    def claim_begins(self, now: float, distance: float = 0) -> None:
+        longest_gap = _STREAK_GAP + _GAP_ROUND_TRIPS * distance
+        self._length = self._length + 1 if now - self._filled_at <= longest_gap else 0
+        self._distance = distance
 
     def claim_ends(self, now: float, *, filled: bool) -> None:
         self._filled_at = now if filled else -math.inf
@@ -84,5 +88,6 @@ class Streak:
 
     @property
     def floor(self) -> float:
-        """The least time between two runs of a chore."""
-        return _LOOKAHEAD_SECONDS if self.lookahead else 0
+        """The least time between two runs of a chore, each of which costs a round trip."""
+        for_distance = _FLOOR_ROUND_TRIPS * self._distance if self.begun else 0
+        return max(_LOOKAHEAD_SECONDS if self.lookahead else 0, for_distance)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 
-from sqlalchemy import Dialect, Numeric, TypeDecorator, result_tuple, select, text
+from sqlalchemy import JSON, Dialect, Numeric, TypeDecorator, result_tuple, select, text
 from sqlalchemy.exc import DBAPIError
 
 from looper.db import scope
@@ -28,7 +28,7 @@ class Rows:
     Attributes:
         plain_columns: Those to read straight from the driver, where SQLAlchemy has only time to
             add. Empty if the rows need SQLAlchemy or an ORM.
-        present: From what `load` gives to what a handler gets.
+        present: From what `load` gives to what a handler gets, or to an `UnreadableRow`.
         lazy: Whether a row may load more of itself, and so needs a Session.
     """
 
@@ -44,6 +44,11 @@ class Rows:
             None if isinstance(kind, Numeric) else kind.result_processor(driver, None)
             for kind in types
         ]
+        # A time that is held as text can be spelt in many ways, so the spelling is the key.
+        self._public_decoders = [
+            None if hasattr(key.type, "holds_times") else decode
+            for key, decode in zip(keys, self._decoders, strict=True)
+        ]
         self._key_of = self._key_getter()
 
         columns = list(table.declared.c)
@@ -51,9 +56,10 @@ class Rows:
             mapper is None and self._reader is None and all(_is_plain(c, driver) for c in columns)
         )
         self.plain_columns = [table.column(column) for column in columns] if plain else []
-        make_row = result_tuple([str(c.name) for c in columns], [(c,) for c in columns])
-        self.present: Callable[[UserRow], UserRow] = make_row if plain else lambda row: row
+        self._make_row = result_tuple([str(c.name) for c in columns], [(c,) for c in columns])
+        self.present: Callable[[UserRow], UserRow] = self._make_row if plain else lambda row: row
         self._converters: list[Converter] = []
+        self._parsers: list[tuple[int, Callable[[Value], Value]]] = []  # by column number
         self._custom = self._reader is not None or any(map(_has_custom_type, columns))
         self.lazy = mapper is not None and bool(
             mapper.relationships
@@ -71,16 +77,40 @@ class Rows:
                 column.type.dialect_impl(driver).result_processor(driver, code)
                 for column, code in zip(self._table.declared.c, codes, strict=True)
             ]
+            if not self._custom:
+                self._parse_json_late(tx, codes)
+
+    def _parse_json_late(self, tx: Transaction, codes: Sequence[object]) -> None:
+        """Keep it as text until its row starts.
+
+        Parsed, a batch takes several times the memory, and outlives enough of the garbage
+        collector's rounds to set off its slowest.
+        """
+        dialect = self._table.dialect
+        for n, column in enumerate(self._table.declared.c):
+            if not isinstance(column.type, JSON):
+                continue
+            if parse := self._converters[n] or dialect.json_parser(tx.connection, codes[n]):
+                self.plain_columns[n] = dialect.unparsed(self.plain_columns[n])
+                self._converters[n] = None
+                self._parsers.append((n, parse))
+                self.present = self._with_json_parsed
+
+    def _with_json_parsed(self, stored: DriverRow) -> UserRow:
+        values = list(stored)
+        for n, parse in self._parsers:
+            try:
+                values[n] = None if values[n] is None else parse(values[n])
+            except Exception as error:
+                return UnreadableRow(
+                    _undecodable(f"column {self._table.declared.c[n].name!r}", error)
+                )
+        return self._make_row(values)
 
     def public_key(self, key: Key) -> Value:
         """A key as the user's types give it or, if they can't, as it is stored."""
-        # A time that is held as text can be spelt in many ways, so the spelling is the key.
-        decoders = [
-            None if hasattr(column.type, "holds_times") else decode
-            for column, decode in zip(self._key_columns, self._decoders, strict=True)
-        ]
         try:
-            return _convert(decoders, key)
+            return _convert(self._public_decoders, key)
         except Exception:
             return key
 
@@ -110,12 +140,17 @@ class Rows:
                 return [by_key[_convert(self._decoders, key)] for key in keys]
             return [by_key[key] for key in keys]
         except Exception as error:
-            if not self._is_undecodable(error):
+            if not self.is_undecodable(error):
                 raise
             if len(keys) == 1:
                 return [UnreadableRow(self._explain(tx, keys, error))]
         middle = len(keys) // 2
         return self.load(tx, keys[:middle]) + self.load(tx, keys[middle:])
+
+    def usable(self, loaded: UserRow) -> UserRow:
+        """What a handler would get of a row that `load` gave, or None if it can't be read."""
+        row = loaded if isinstance(loaded, UnreadableRow) else self.present(loaded)
+        return None if isinstance(row, UnreadableRow) else row
 
     def decode(self, rows: Sequence[DriverRow]) -> Sequence[UserRow]:
         """Convert the driver's values for `plain_columns`."""
@@ -146,7 +181,7 @@ class Rows:
                 scope.current().lend_to(session)
                 return session.scalars(query, params).all()
 
-    def _is_undecodable(self, error: Exception) -> bool:
+    def is_undecodable(self, error: Exception) -> bool:
         """Whether an error may be the doing of one value, and has harmed nothing else."""
         if isinstance(error, DBAPIError):
             return self._table.dialect.is_decoding_error(error)
@@ -178,7 +213,7 @@ class Rows:
         return attrgetter(*(self._mapper.get_property_by_column(k).key for k in self._key_columns))
 
     def _explain(self, tx: Transaction, keys: Sequence[Key], error: Exception) -> str:
-        """Say which column failed, and where. The error's own message would quote the value."""
+        """Find which column failed."""
         culprit = "the row"
         for column in self._table.declared.c:
             try:
@@ -188,9 +223,14 @@ class Rows:
             except Exception:
                 culprit = f"column {column.name!r}"
                 break
-        frames = traceback.extract_tb(error.__traceback__)[-3:]
-        places = ", ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in frames)
-        return f"{culprit} holds a value that can't be decoded ({type(error).__name__} in {places})"
+        return _undecodable(culprit, error)
+
+
+def _undecodable(culprit: str, error: Exception) -> str:
+    """Say what failed, and where. The error's own message would quote the value."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = ", ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in frames)
+    return f"{culprit} holds a value that can't be decoded ({type(error).__name__} in {places})"
 
 
 def _is_plain(column: UserColumn, driver: Dialect) -> bool:

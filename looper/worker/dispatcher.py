@@ -34,7 +34,7 @@ class Dispatcher:
         most = ledger.transactor.dialect.quick_claim if ledger.spec.order_by else sizing.BATCH
         self._batch_size = runner.handler.batch_size
         self._ahead = sizing.Ahead(most=0 if self._batch_size else most)
-        self._prefetch = Prefetch(holder)
+        self._prefetch = Prefetch(holder, on_arrival=runner.control.wake)
         self._full_speed = False
         self._measured = (0, 0.0)  # the runner's rows and seconds, when `_ahead` was last set
         self._suspects = Isolation(holder, self._hand_out)
@@ -44,13 +44,19 @@ class Dispatcher:
         """Claim what there is room for. Returns how long to wait, unless woken, for the next."""
         self.exhausted = False
         self._adapt()
+        if self._prefetch.is_ready:
+            self._full_speed = False  # in case it has failed
+            self._hand_out(*self._prefetch.take())
+            return 0
+        self._runner.low_water = self._ahead.low_water - self._prefetch.coming()
         load = self._load()
         # Queued rows may get stuck behind a slow one, and no one would say so.
         waiting = load.queued or self._runner.shares.deferred or self._prefetch
         longest = FRESH_SECONDS / 2 if waiting else sleep
         wanted = int(min(sizing.demand(load, self._ahead), self._rate.allowed(time.monotonic())))
         if not wanted or self._suspects.bars_others:
-            return min(longest, self._rate.wait, FRESH_SECONDS if load.behind else math.inf)
+            behind = load.is_behind(self._ahead.backlog)
+            return min(longest, self._rate.wait, FRESH_SECONDS if behind else math.inf)
         if self._suspects.has_next and load.free and not self._prefetch:
             started = self._suspects.start_next(self._demand(1, load), busy=load.busy > 0)
             return 0 if started else longest
@@ -75,6 +81,7 @@ class Dispatcher:
             unrecorded=max(leases.count() - queued - others - self._prefetch.arrived(), 0),
             put_off=self._holder.recorder.put_off,
             set_size=self._holder.recorder.set_size,
+            coming=self._prefetch.coming(),
         )
 
     def _demand(self, calls: int, load: sizing.Load, *, thorough: bool = False) -> Demand:
@@ -86,28 +93,29 @@ class Dispatcher:
             # With such a flag, only its mark shows whether a row that returned was delivered.
             capacity = capacity._replace(run=self._ahead.run(load.slots))
         rows = size * (calls if spec.grouped else 1) if size else calls
-        return Demand(rows, sizing.MAX_BYTES, thorough, capacity=capacity, deadline=self._deadline)
+        return Demand(rows, self._ahead.bytes, thorough, capacity=capacity, deadline=self._deadline)
 
     def _claim(self, demand: Demand) -> Claimed | None:
-        """The next batch, or None if there is time to start another claim first."""
+        """The next batch, or None if its claim has been left to another thread."""
         self._holder.gave_back = False
-        if self._full_speed and demand.rows >= self._ahead.most:
+        if self._full_speed and demand.rows >= self._ahead.rows and len(self._prefetch) < DEPTH:
             capacity = demand.capacity._replace(busy=math.inf)  # it will have changed by then
             self._prefetch.start(replace(demand, thorough=False, capacity=capacity))
-            if len(self._prefetch) < DEPTH:
-                return None
+            return None
         self._full_speed = False
         return self._prefetch.take() if self._prefetch else self._holder.claim(demand)
 
     def _hand_out(self, batch: ClaimedBatch, rows: list[QueuedRow]) -> ClaimedBatch:
+        ledger, is_whole = self._holder.ledger, len(rows) > self._ahead.rows / 2
         # In order, the next claim would find these same groups still held.
-        overlaps = not self._holder.ledger.spec.in_order
-        self._full_speed = overlaps and len(rows) >= self._ahead.most > 0
+        self._full_speed = (
+            batch.filled and is_whole and self._ahead.overlaps and not ledger.spec.in_order
+        )
         batches = len(set(batch.admission.groups.values())) or bool(rows) if self._batch_size else 0
         self._rate.spend(batches or len(rows))
-        self._runner.give(rows, self._ahead.low_water)
+        self._runner.give(rows)
         if rows:
-            self._ahead = self._ahead.after_claim(len(rows), batch.size)
+            self._ahead = self._ahead.after_claim(len(rows), batch.size, ledger.clock.distance)
         return batch
 
     def _wait_for_more(self, batch: ClaimedBatch, idle: bool, sleep: float) -> float:

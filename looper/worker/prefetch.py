@@ -1,7 +1,7 @@
 """At full speed, one claim reads its rows and commits while the next looks for more."""
 
 import threading
-from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
 
@@ -16,10 +16,10 @@ DEPTH = 2
 class Prefetch:
     """Owns the claims that run on other threads, until their rows are taken."""
 
-    def __init__(self, holder: Holder) -> None:
-        self._holder = holder
+    def __init__(self, holder: Holder, on_arrival: Callable[[], None]) -> None:
+        self._holder, self._on_arrival = holder, on_arrival
         self._threads = ThreadPool("looper-claim", DEPTH)
-        self._claims: deque[futures.Future[Claimed]] = deque()
+        self._claims: dict[futures.Future[Claimed], int] = {}  # with the rows that each asked for
         self._chosen = threading.Event()  # the latest claim has chosen its rows
         self._chosen.set()
 
@@ -29,7 +29,9 @@ class Prefetch:
     def start(self, demand: Demand) -> None:
         before, self._chosen = self._chosen, threading.Event()
         demand = replace(demand, on_chosen=self._chosen.set)
-        self._claims.append(self._threads.submit(self._claim, demand, before, list(self._claims)))
+        claim = self._threads.submit(self._claim, demand, before, list(self._claims))
+        self._claims[claim] = demand.rows
+        claim.add_done_callback(lambda _: self._on_arrival())
 
     def _claim(
         self, demand: Demand, before: threading.Event, earlier: list[futures.Future[Claimed]]
@@ -44,7 +46,20 @@ class Prefetch:
 
     def take(self) -> Claimed:
         """Wait for the oldest claim."""
-        return self._claims.popleft().result()
+        return self._pop().result()
+
+    def _pop(self) -> futures.Future[Claimed]:
+        del self._claims[oldest := next(iter(self._claims))]
+        return oldest
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `take` would return at once."""
+        return bool(self._claims) and next(iter(self._claims)).done()
+
+    def coming(self) -> int:
+        """How many rows the claims have asked for."""
+        return sum(self._claims.values())
 
     def arrived(self) -> int:
         """How many rows are held, and have yet to be taken."""
@@ -53,7 +68,7 @@ class Prefetch:
 
     def give_back(self) -> None:
         while self._claims:
-            claim = self._claims.popleft()
+            claim = self._pop()
             _, rows = (None, []) if claim.exception() else claim.result()
             for lease, key, _ in rows:
                 self._holder.give_back(lease, key)

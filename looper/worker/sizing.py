@@ -1,12 +1,15 @@
 """How many rows to claim. Pure: callers pass what they have measured, and the time."""
 
-import math
 from dataclasses import dataclass, replace
 
-BATCH = 2000  # the most rows that are claimed ahead at once
-MAX_BYTES = 3_000_000
-# Rows are claimed ahead only if the slots will get to them within about this long.
-_AHEAD_SECONDS = 0.03
+# The most that is claimed ahead at once, from a database nearby.
+BATCH, MAX_BYTES = 2000, 3_000_000
+# Each such step of a round trip's time adds as much again, up to this many times in all.
+_DISTANCE_STEP, MOST_SCALE, _MOST_BYTES_SCALE = 0.003, 10, 4
+# A batch is work for about this long, and is claimed when half as much is left.
+_SPAN_SECONDS = 0.03
+_LONGEST_SPAN = 0.075  # or its last rows would have to be read again
+_CLAIM_ROUND_TRIPS = 3
 _SLOW_SECONDS = 0.05
 
 
@@ -20,6 +23,7 @@ class Load:
         unrecorded: Finished rows whose outcome is not written yet.
         put_off: Those of them that wait for a lock or for the end of an outage.
         set_size: How many outcomes can be written at once.
+        coming: Rows that the claims under way have asked for.
     """
 
     slots: int
@@ -28,19 +32,19 @@ class Load:
     unrecorded: int
     put_off: int
     set_size: int = BATCH
+    coming: int = 0
 
     @property
     def free(self) -> int:
         return max(self.slots - self.busy, 0)
 
-    @property
-    def behind(self) -> bool:
+    def is_behind(self, backlog: int = BATCH) -> bool:
         """Whether too many finished rows would run again after a crash.
 
         Those that someone has locked get more room, so that they don't hold up the rest.
         """
-        most = min(BATCH, 2 * self.set_size) + self.slots
-        return self.unrecorded - self.put_off > most or self.unrecorded > 4 * BATCH
+        most = min(backlog, 2 * self.set_size) + self.slots
+        return self.unrecorded - self.put_off > most or self.unrecorded > backlog + 3 * BATCH
 
 
 @dataclass(frozen=True)
@@ -49,41 +53,75 @@ class Ahead:
 
     Attributes:
         rows: How many more to claim.
-        most: The limit on that.
-        by_time: How many the slots will get to soon.
-        by_size: How many of the size last seen fit in a batch.
+        most: The limit on that, if the database is nearby.
+        pace: How many rows a second the slots can take, or 0 if handlers are slow.
+        row_bytes: The size of the rows last seen.
+        distance: How long a round trip to the database takes.
     """
 
     rows: int = 0
     most: int = BATCH
-    by_time: float = 0
-    by_size: float = math.inf
+    pace: float = 0
+    row_bytes: float = 0
+    distance: float = 0
+
+    @property
+    def scale(self) -> int:
+        """Far from the database, only larger batches can make up for the time on the way."""
+        return min(1 + round(self.distance / _DISTANCE_STEP), MOST_SCALE)
+
+    @property
+    def bytes(self) -> int:
+        return MAX_BYTES * min(self.scale, _MOST_BYTES_SCALE)
+
+    @property
+    def backlog(self) -> int:
+        """How many finished rows may wait. From afar, one batch ends while the last is written."""
+        return max(min(self.scale, 2) * self.rows, BATCH)
+
+    @property
+    def limit(self) -> int:
+        """What `rows` may grow to."""
+        by_time = self.pace * min(_SPAN_SECONDS + 2 * self.distance, _LONGEST_SPAN)
+        # With some to spare, as a claim that finds too much has to start over.
+        by_size = max(0.8 * self.bytes / max(self.row_bytes, 1) - 1, 0)
+        return int(min(by_time, by_size, self.most * self.scale))
 
     @property
     def low_water(self) -> int:
-        """Claim again when only this many are queued."""
-        return int(min(self.rows, self.by_time / 2))
+        """Claim again when only this many are queued or on their way."""
+        lead = _SPAN_SECONDS / 2 + _CLAIM_ROUND_TRIPS * self.distance
+        return int(min(self.pace * lead, (2 if self.is_grown else 1) * self.rows))
+
+    @property
+    def is_grown(self) -> bool:
+        return 0 < self.limit < 2 * self.rows
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a claim has to start before the one ahead of it has ended."""
+        return self.is_grown and self.low_water >= self.rows
 
     def run(self, slots: int) -> int:
         """How many rows one slot will get to soon."""
-        return 1 + int(min(self.rows, self.by_time / slots))
+        return 1 + int(min(self.rows, self.pace * _SPAN_SECONDS / slots))
 
     def after_handlers(self, slots: int, seconds_each: float) -> "Ahead":
-        """Go up to twice as far while handlers are quick."""
+        """Go further, step by step, while handlers are quick."""
         quick = seconds_each < _SLOW_SECONDS
-        by_time = slots * _AHEAD_SECONDS / max(seconds_each, 1e-9) if quick else 0
-        rows = min(by_time, self.by_size, self.most, max(2 * self.rows, slots))
-        return replace(self, rows=int(rows), by_time=by_time)
+        paced = replace(self, pace=slots / max(seconds_each, 1e-9) if quick else 0)
+        return replace(paced, rows=min(paced.limit, self.scale * max(2 * self.rows, slots)))
 
-    def after_claim(self, rows: int, size: float) -> "Ahead":
-        # With some to spare, as a claim that finds too much has to start over.
-        by_size = max(0.8 * MAX_BYTES * rows / max(size, 1) - 1, 0)
-        return replace(self, rows=int(min(self.rows, by_size)), by_size=by_size)
+    def after_claim(self, rows: int, size: float, distance: float = 0) -> "Ahead":
+        measured = replace(self, row_bytes=size / rows, distance=distance)
+        return replace(measured, rows=min(self.rows, measured.limit))
 
 
 def demand(load: Load, ahead: Ahead) -> int:
     """How many rows to claim now."""
+    free = max(load.free - load.coming, 0)
     # Free slots count for little while a whole batch has yet to be started.
-    if load.behind or load.queued > (BATCH if load.free else ahead.low_water):
+    enough = max(ahead.low_water, BATCH if free else 0)
+    if load.is_behind(ahead.backlog) or load.queued + load.coming > enough:
         return 0
-    return min(load.free + ahead.rows, 2 * BATCH)
+    return min(free + ahead.rows, max(ahead.rows, 2 * BATCH))

@@ -119,7 +119,7 @@ def _enqueue(url, rows, *backend):
     call_command("migrate", verbosity=0)
     with transaction.atomic():
         for _ in range(rows):
-            task.enqueue(BODY)
+            task.enqueue(harness.BODY)
 
 
 def _drain_tasks(url, ready):

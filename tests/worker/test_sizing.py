@@ -28,12 +28,12 @@ def test_rows_are_claimed_ahead_only_if_a_slot_will_soon_get_to_them():
 
 
 def test_large_rows_shorten_the_lookahead_and_keep_it_short():
-    ahead = Ahead(BATCH).after_claim(rows=10, size=MAX_BYTES)
+    ahead = Ahead(BATCH, pace=1e6).after_claim(rows=10, size=MAX_BYTES)
     assert ahead.rows == ahead.after_handlers(slots=4, seconds_each=1e-6).rows == 7
 
 
 def test_nothing_is_claimed_until_the_queue_runs_low():
-    ahead = Ahead(rows=100, by_time=100)
+    ahead = Ahead(rows=100, pace=100 / 0.03)
     assert [demand(load(busy=4 + n, queued=n), ahead) for n in (51, 50)] == [0, 100]
 
 
@@ -53,5 +53,5 @@ def test_a_rate_spreads_rows_out_and_saves_up_for_no_burst():
 
 
 def test_a_worker_that_can_record_only_small_sets_lets_few_rows_wait():
-    assert not Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0).behind
-    assert Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0, set_size=20).behind
+    assert not Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0).is_behind()
+    assert Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0, set_size=20).is_behind()

@@ -5,7 +5,6 @@ import json
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 from looper import log
 from looper.db import tables
@@ -77,7 +76,7 @@ class Holds:
         except (ConfigError, Busy) as error:
             log.error("hold.refused", table=ledger.label, error=str(error))
             return {
-                key: replace(each, hold=None) if each.hold else each
+                key: each._replace(hold=None) if each.hold else each
                 for key, each in outcomes.items()
             }
         return dict(outcomes)

@@ -48,7 +48,7 @@ class Runner(abc.ABC):
         self.lazy = holder.ledger.target.rows.lazy
         # Each row starts from this, so that it sees the caller's log fields and no other row's.
         self.variables = contextvars.copy_context()
-        self._low_water = 0
+        self.low_water = 0  # ask for more rows when only this many are queued
         self._given = 0
 
     @property
@@ -61,11 +61,9 @@ class Runner(abc.ABC):
         rows = sum(slot.finished + slot.batched for slot in self.slots)
         return rows, sum(slot.seconds for slot in self.slots)
 
-    def give(self, rows: list[QueuedRow], low_water: int) -> None:
-        """Queue rows, and ask for more when only `low_water` are left."""
+    def give(self, rows: list[QueuedRow]) -> None:
         if rows and (turns := rows[0][0].turns):
             rows, turns.handed_out = [row for row in rows if row[1] not in turns.before], True
-        self._low_water = low_water
         self._given += len(rows)
         self.queue.extend(rows)
         self.ring(len(rows))
@@ -115,7 +113,7 @@ class Runner(abc.ABC):
                 lease, key, row = self.queue.popleft()
             except IndexError:
                 break
-            if len(self.queue) == self._low_water:
+            if len(self.queue) == self.low_water:
                 control.wake()
             if control.stopping or control.paused:
                 self.holder.give_back(lease, key)

@@ -28,8 +28,8 @@ from looper.db.dialects.base.ops import LedgerOps
 from looper.db.dialects.base.tasks import TaskOps
 from looper.db.errors import ErrorKind
 from looper.db.times import EpochTimes, TimeColumn
-from looper.db.transaction import driver_of, escape, raise_wrapped
-from looper.db.types import UserColumn
+from looper.db.transaction import Transaction, driver_of, escape, raise_wrapped
+from looper.db.types import UserColumn, Value
 from looper.errors import ConfigError
 
 
@@ -122,6 +122,10 @@ class Dialect(abc.ABC):
     def begin_writing(self, connection: Connection) -> None:  # noqa: B027
         """Take the write lock, where there is only one."""
 
+    def autocommit(self, tx: Transaction) -> contextlib.AbstractContextManager[None]:
+        """On Looper's own connection, let the block's statements commit by themselves."""
+        return contextlib.nullcontext()
+
     def commit(self, connection: Connection, commit: Callable[[], None], *, urgent: bool) -> None:
         """Call `commit`, which ends a transaction on Looper's own connection."""
         commit()
@@ -181,6 +185,14 @@ class Dialect(abc.ABC):
 
     def as_stored(self, sql: str) -> str:
         """A column's value, past any converter that the application gave the driver."""
+        return sql
+
+    def json_parser(self, connection: Connection, code: object) -> Callable[[str], Value] | None:
+        """How the driver parses JSON of this type, if it does so itself, and says how."""
+        return None
+
+    def unparsed(self, sql: str) -> str:
+        """A JSON value, as the driver will leave it alone."""
         return sql
 
     def sortable(self, sql: str, column: UserColumn) -> str:

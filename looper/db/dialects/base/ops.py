@@ -106,7 +106,7 @@ class Wait(NamedTuple):
     attempts: int
     deaths: int
     flagged: int
-    error: str | None  # None keeps the last one
+    error: str | None  # packed; None keeps the last one
 
 
 def fitting(candidates: Sequence[Candidate], room: Room) -> Sequence[Candidate]:
@@ -129,6 +129,7 @@ class LedgerOps:
     entry_by_key = ""  # the same for the ledger
     insert_new = "INSERT {} ON CONFLICT DO NOTHING"
     lookahead_pays = True  # a claim of one row is quicker if its candidate is known already
+    settles_one_at_once = False  # for one row, `settle_unchanged` leaves nothing to roll back
 
     def __init__(self, terms: Terms) -> None:
         self.terms, self.keys = terms, terms.keys

@@ -139,9 +139,17 @@ class MySQLOps(LedgerOps):
         return tx.count(delete, params) == len(keys)
 
     def _mark_without_waiting(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
-        if len(self.lock(tx, keys)) < len(keys):
-            return False
-        return tx.count(self.mark_query(), params) == len(keys)
+        terms = self.terms
+        named = {f"looper_key_{n}": column for n, column in enumerate(terms.key_columns)}
+        columns = ", ".join(f"{column} AS {name}" for name, column in named.items())
+        same = " AND ".join(f"{column} = _locked.{name}" for name, column in named.items())
+        # The LIMIT keeps the subquery from being merged into the update, which can't skip locks.
+        locked = f"SELECT {columns} FROM {self.rows_by_key} LIMIT :count {self.lock_rows}"
+        mark = (
+            f"UPDATE ({locked}) _locked STRAIGHT_JOIN {terms.table} {self.by_key} ON {same} "
+            f"SET {terms.set_mark} WHERE {terms.markable}"
+        )
+        return tx.count(mark, params | {"count": len(keys)}) == len(keys)
 
     def delete_entries(self, tx: Transaction, keys: Collection[Key]) -> None:
         tx.count(self._delete_query(), self.keys.bind(keys))

@@ -4,7 +4,7 @@ import contextlib
 import re
 import selectors
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from sqlalchemy import URL, Connection, Enum, Integer, LargeBinary, String
@@ -19,7 +19,7 @@ from looper.db.dialects.postgresql.tasks import PostgreSQLTasks
 from looper.db.dialects.postgresql.times import PostgreSQLTextTimes, PostgreSQLTimes
 from looper.db.errors import ErrorKind
 from looper.db.transaction import Transaction, cursor_of, driver_of, unescape
-from looper.db.types import UserColumn
+from looper.db.types import UserColumn, Value
 
 # Errors while connecting carry no SQLSTATE.
 _MISTAKE = re.compile(
@@ -45,6 +45,7 @@ _SETTINGS = {
     "lock_timeout": "50",
     # With fewer, a position that was read would not find its row again.
     "extra_float_digits": "3",
+    "default_transaction_isolation": "read committed",  # for statements that commit by themselves
 }
 
 
@@ -127,6 +128,13 @@ class PostgreSQL(Dialect):
     def socket(self, connection: Connection) -> int | None:
         return driver_for(connection).socket()
 
+    def autocommit(self, tx: Transaction) -> contextlib.AbstractContextManager[None]:
+        driver = driver_for(tx.connection)
+        # What a listener sets, and the settings behind a pooler, last for one transaction.
+        if tx.listened_to or driver.in_transaction():
+            return contextlib.nullcontext()
+        return driver.autocommit()
+
     @contextlib.contextmanager
     def transaction_for_session(self, connection: Connection) -> Iterator[None]:
         # The driver can't change the level inside a transaction that a listener has left open.
@@ -143,6 +151,12 @@ class PostgreSQL(Dialect):
         if not code:
             return ErrorKind.MISTAKE if _MISTAKE.search(str(error.orig)) else ErrorKind.UNEXPLAINED
         return _KINDS.get(code) or _KINDS.get(code[:2], ErrorKind.UNEXPLAINED)
+
+    def json_parser(self, connection: Connection, code: object) -> Callable[[str], Value] | None:
+        return driver_for(connection).json_parser(code)
+
+    def unparsed(self, sql: str) -> str:
+        return f"CAST({sql} AS text)"
 
     def checksum(self, sql: str) -> str:
         return f"coalesce(hashtext(nullif(CAST({sql} AS text) COLLATE \"C\", '')), 0)"

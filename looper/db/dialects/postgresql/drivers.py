@@ -1,11 +1,13 @@
 """What differs between PostgreSQL's drivers."""
 
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
 
 from sqlalchemy import Connection
 
 from looper.db.transaction import cursor_of, driver_of
-from looper.db.types import DriverObject
+from looper.db.types import DriverObject, Value
 
 
 class Psycopg:
@@ -37,8 +39,28 @@ class Psycopg:
 
     def _set(self, settings: Mapping[str, str], pooled: bool) -> None:
         verb = "SET LOCAL" if pooled else "SET"
-        statements = (f"{verb} {name} = {value}" for name, value in settings.items())
+        statements = (f"{verb} {name} = '{value}'" for name, value in settings.items())
         cursor_of(self._connection).execute("; ".join(statements))
+
+    @contextlib.contextmanager
+    def autocommit(self) -> Iterator[None]:
+        driver = driver_of(self._connection)
+        driver.autocommit = True
+        try:
+            yield
+        finally:
+            if not self._connection.invalidated:
+                driver.autocommit = False
+
+    def json_parser(self, code: object) -> Callable[[str], Value] | None:
+        """The application may have given the driver a function of its own."""
+        loader = self._own.adapters.get_loader(code, 0)
+        if not hasattr(loader := loader and loader(code, self._own), "loads"):
+            return None
+        load, encoding = loader.load, self._own.info.encoding
+        return (
+            json.loads if loader.loads is json.loads else lambda text: load(text.encode(encoding))
+        )
 
     def keep_no_notifications(self) -> None:
         self._own.add_notify_handler(lambda _: None)
@@ -51,6 +73,20 @@ class Psycopg:
 class Psycopg2(Psycopg):
     def apply(self, settings: Mapping[str, str], *, pooled: bool) -> None:
         self._set(settings, pooled)
+
+    @contextlib.contextmanager
+    def autocommit(self) -> Iterator[None]:
+        # If it had a level, it would spend a round trip on resetting the server's.
+        level, self._own.isolation_level = self._own.isolation_level, None
+        try:
+            with super().autocommit():
+                yield
+        finally:
+            if not self._connection.invalidated:
+                self._own.isolation_level = level
+
+    def json_parser(self, code: object) -> None:
+        return None
 
     def keep_no_notifications(self) -> None:
         pass
@@ -83,6 +119,9 @@ class Asyncpg(AsyncPsycopg):
         """It prepares every statement, as the application's engine says, so there can be one."""
         calls = (f"set_config('{name}', '{value}', {pooled})" for name, value in settings.items())
         cursor_of(self._connection).execute(f"SELECT {', '.join(calls)}")
+
+    def json_parser(self, code: object) -> None:
+        return None
 
     def keep_no_notifications(self) -> None:
         pass

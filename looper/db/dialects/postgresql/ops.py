@@ -1,5 +1,6 @@
 """On PostgreSQL a set is an array, and one statement finds, locks, claims and reads a page."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
@@ -85,6 +86,7 @@ class PostgreSQLKeys(Keys):
 class PostgreSQLOps(LedgerOps):
     lock_rows = "FOR NO KEY UPDATE SKIP LOCKED"
     lookahead_pays = False
+    settles_one_at_once = True
     keys: PostgreSQLKeys
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
@@ -145,6 +147,8 @@ class PostgreSQLOps(LedgerOps):
 
     def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
         terms = self.terms
+        if len(keys) == 1:
+            return tx.count(self._settle_one_query, params | self.keys.bind(keys)) == 1
         if terms.clears_time:  # RETURNING would give the new value
             return super().settle_unchanged(tx, keys, params)
         if bounds := self.keys.as_range(keys):  # one descent of each index, not one for each key
@@ -157,14 +161,28 @@ class PostgreSQLOps(LedgerOps):
         # Rows and entries are compared by a sum of 64-bit hashes, which spares each a look-up.
         query = (
             f"WITH marked AS ({write} WHERE {rows} AND {terms.markable} "
-            f"RETURNING {_hash(terms.seen, terms.stamp)}), "
+            f"RETURNING {_hash(terms.seen, terms.stamp)} AS hash), "
             "total AS MATERIALIZED (SELECT count(*), sum(hash) FROM marked), "
             f"deleted AS (DELETE FROM {terms.ledger} WHERE {entries} AND {terms.held} "
             # This also has every row locked before any entry is.
-            f"AND (SELECT count FROM total) = :count RETURNING {_hash('seen', _STORED_STAMP)}) "
+            "AND (SELECT count FROM total) = :count "
+            f"RETURNING {_hash('seen', _STORED_STAMP)} AS hash) "
             "SELECT count(*) = :count AND sum(hash) = (SELECT sum FROM total) FROM deleted"
         )
         return bool(tx.scalar(query, params | bounds | {"count": len(keys)}))
+
+    @functools.cached_property
+    def _settle_one_query(self) -> str:
+        """Lock the row, then its entry, then mark, then delete: each only if the last was done."""
+        terms, entry = self.terms, f"FROM {self.terms.ledger} WHERE {self.among_entries}"
+        return (
+            f"WITH looper_row AS MATERIALIZED (SELECT {_hash(terms.seen, terms.stamp)} AS hash "
+            f"FROM {self.rows_by_key} AND {terms.markable} FOR NO KEY UPDATE), "
+            f"looper_entry AS MATERIALIZED (SELECT 1 {entry} AND {terms.held} "
+            f"AND {_hash('seen', _STORED_STAMP)} = (SELECT hash FROM looper_row) FOR UPDATE), "
+            f"looper_marked AS ({self.mark_query()} AND EXISTS (SELECT FROM looper_entry) "
+            f"RETURNING 1) DELETE {entry} AND EXISTS (SELECT FROM looper_marked)"
+        )
 
     def order_by(self, scan: Scan) -> str:
         # The planner does not see that a column which IS NULL is the same in every row.
@@ -173,19 +191,23 @@ class PostgreSQLOps(LedgerOps):
     def put_back(self, tx: Transaction, waits: Sequence[Wait]) -> None:
         # An upsert, since the planner may answer a join with a scan. Every entry exists.
         keys = ", ".join(self.keys.names)
-        arrays = (
-            f"{self.keys.arrays()}, CAST(:until AS float8[]), CAST(:attempts AS int[]), "
-            "CAST(:deaths AS int[]), CAST(:flagged AS int[]), CAST(:error AS text[])"
-        )
-        columns = dict(zip(Wait._fields, map(list, zip(*waits, strict=True)), strict=True))
+        # Each list goes as one text, as the drivers take longer over arrays than the server over
+        # the whole write. A packed error has no line break.
+        listed, *numbers, errors = zip(*waits, strict=True)
+        names = Wait._fields[1:]
+        texts = ["\n".join(map(str, each)) for each in numbers]
+        texts.append("\n".join([error or "" for error in errors]))
+        arrays = [f"string_to_array(CAST(:{name} AS text), chr(10), '')" for name in names]
         tx.count(
             f"INSERT INTO {self.terms.ledger} AS _entry ({keys}, {NEW_ENTRY}, error) "
-            f"SELECT {keys}, 0, '', 0, NULL, NULL, until, attempts, flagged, deaths, error "
-            f"FROM unnest({arrays}) AS waits({keys}, until, attempts, deaths, flagged, error) "
+            f"SELECT {keys}, 0, '', 0, NULL, NULL, CAST(until AS float8), CAST(attempts AS int), "
+            "CAST(flagged AS int), CAST(deaths AS int), error "
+            f"FROM unnest({self.keys.arrays()}, {', '.join(arrays)}) "
+            f"AS waits({keys}, {', '.join(names)}) "
             f"ON CONFLICT ({keys}) DO UPDATE SET token = NULL, held_until = excluded.held_until, "
             "attempts = excluded.attempts, deaths = excluded.deaths, flagged = excluded.flagged, "
             "error = coalesce(excluded.error, _entry.error)",
-            columns | self.keys.bind(columns["key"]),
+            dict(zip(names, texts, strict=True)) | self.keys.bind(listed),
         )
 
 
@@ -197,7 +219,7 @@ def _in_range(column: str) -> str:
 
 
 def _hash(seen: str, stamp: str) -> str:
-    return f"hashfloat8extended(CAST({seen} AS float8), CAST({stamp} AS bigint)) AS hash"
+    return f"hashfloat8extended(CAST({seen} AS float8), CAST({stamp} AS bigint))"
 
 
 def _hashable(value: Value) -> Value:
