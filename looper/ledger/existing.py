@@ -10,6 +10,8 @@ from looper.ledger.draft import Draft
 from looper.ledger.entries import Entry, note_edits, read_entries, update_entries
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import DIED, SUSPECT
+from looper.ledger.sql import State
+from looper.ledger.unfinished import reset_flags
 from looper.table.identity import BARE
 
 Suspects = dict[Key, bool]  # and whether the next attempt would be its last
@@ -47,6 +49,10 @@ def claim_existing(
     ]
     if new := [key for key in locked if key not in entries]:
         sql.ops.insert_entries(tx, new, lease | window | {"unreadable": 1})
+    # A stale holder may have written `running` since the row was put back. But one with no attempt
+    # spent may have been left so on purpose, by `reset_for_new_version`.
+    running = [key for key in afresh + again if entries[key].state == State.RUNNING]
+    reset_flags(ledger, tx, [key for key in running if entries[key].attempts or not versioned])
     take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
     take += "".join(f", {name} = {value}" for name, value in sql.entry_flow_values.items())
     restart = f"{take}, attempts = 1, deaths = 0, error = NULL, replaced = {sql.identity.layout}"

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from looper import log
 from looper.db.transaction import Transaction
 from looper.db.types import Key
-from looper.ledger.entries import Entry, update_entries
+from looper.ledger.entries import Entry, note_edits, update_entries
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import RELEASED
 from looper.ledger.schema import IN_GRACE, STRANDED
 from looper.ledger.sql import STOPPED, Sql, State
 from looper.ledger.stranded import strand
+from looper.ledger.unfinished import reset_flags
 
 # A row that was in hand at this many deaths in a row may be their cause. It is kept apart from
 # other suspects, and its last attempt runs with nothing beside it.
@@ -63,13 +64,19 @@ def evict(ledger: Ledger, tx: Transaction, entries: Sequence[Entry], condition: 
         if count := update_entries(sql, tx, dead, values, condition, params):
             key = ledger.public_key(dead[0])
             log.warning("rows.recovered", table=ledger.label, count=count, first_key=key)
-    _strand(ledger, tx, [entry.key for entry in entries if entry.state in STOPPED])
+    if changed := [entry.key for entry in entries if entry.state in (State.RUNNING, *STOPPED)]:
+        _deal_with_flags(ledger, tx, changed)
 
 
-def _strand(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
-    entries = ledger.entries(tx, keys).values() if keys else ()
-    if waits := [strand(ledger, e, RELEASED, cause=DIED) for e in entries if e.token is None]:
+def _deal_with_flags(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
+    """Park the rows whose flag has stopped them, and make those at `running` pending again."""
+    # Read again, as a holder that has just renewed keeps its rows.
+    freed = [entry for entry in ledger.entries(tx, keys).values() if entry.token is None]
+    if waits := [strand(ledger, e, RELEASED, cause=DIED) for e in freed if e.state in STOPPED]:
         ledger.sql.ops.put_back(tx, waits)
+    unfinished = [entry for entry in freed if entry.state == State.RUNNING]
+    reset_flags(ledger, tx, [entry.key for entry in unfinished])
+    note_edits(ledger.sql, tx, [entry.key for entry in unfinished if not entry.afresh])
 
 
 def sweep(ledger: Ledger, tx: Transaction) -> bool:

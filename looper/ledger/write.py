@@ -21,6 +21,7 @@ from looper.ledger.outcome import Hold, Kind, Outcome
 from looper.ledger.schema import PARKED, STRANDED, pack_error
 from looper.ledger.sequence import Succession
 from looper.ledger.sql import STOPPED, State
+from looper.ledger.unfinished import reset_flags, reset_for_new_version
 
 _LEAST_DELAY = 0.1
 AMBIGUOUS = (
@@ -151,6 +152,8 @@ class _Plan:
         self.holds: dict[Key, Hold] = {}
         self._marks: list[Key] = []
         self._failed: list[Key] = []
+        self._unfinished: list[Key] = []
+        self._new_versions: list[Key] = []
         self._forgotten: list[Key] = []
         self._waits: list[Wait] = []
         self._noted: list[Key] = []
@@ -172,7 +175,7 @@ class _Plan:
             log.info(
                 "row.replaced", table=self._ledger.label, key=self._ledger.public_key(entry.key)
             )
-            self._start_afresh(entry)
+            self._start_afresh(entry, new_version=self._ledger.target.table.version is not None)
         elif kind is Kind.DELIVERED:
             self._deliver(entry, grant)
         else:
@@ -193,8 +196,9 @@ class _Plan:
         else:
             now = self._ledger.clock.now(self._tx)
             self._waits.append(Wait(entry.key, now, entry.attempts - 1, entry.deaths, 0, None))
+            self._reset_flag(entry)
 
-    def _start_afresh(self, entry: Entry) -> None:
+    def _start_afresh(self, entry: Entry, *, new_version: bool = False) -> None:
         if entry.state == State.PENDING:
             self._forgotten.append(entry.key)
             return
@@ -204,6 +208,13 @@ class _Plan:
             until = max(until, schedule.instant(entry.position))
         self._waits.append(Wait(entry.key, until, 0, 0, 0, None))
         self._noted.append(entry.key)
+        (self._new_versions if new_version else self._unfinished).append(entry.key)
+
+    def _reset_flag(self, entry: Entry) -> None:
+        if entry.state == State.RUNNING:
+            self._unfinished.append(entry.key)
+            if not entry.afresh:  # an edit that has been made already must still count
+                self._noted.append(entry.key)
 
     def _put_back(self, entry: Entry, outcome: Outcome) -> None:
         now = self._ledger.clock.now(self._tx)
@@ -215,6 +226,8 @@ class _Plan:
             until = max(until, now + _LEAST_DELAY)
         fails = until == PARKED and not outcome.leaves_flag and self._ledger.target.mark.fail
         self._failed += [entry.key] if fails else []
+        if not (fails or outcome.leaves_flag):
+            self._reset_flag(entry)
         error = outcome.error and pack_error(outcome.error)
         self._waits.append(
             Wait(entry.key, until, outcome.attempts, 0, STRANDED if fails else 0, error)
@@ -265,11 +278,13 @@ class _Plan:
         self._write_rows(sql.ops.mark_query(), self._marks)
         if ledger.target.mark.fail:
             self._write_rows(sql.ops.update_rows(ledger.target.mark.fail), self._failed)
+        reset_flags(ledger, tx, self._unfinished)
+        reset_for_new_version(ledger, tx, self._new_versions)
         if self._forgotten and not deletes:
             sql.ops.delete_entries(tx, self._forgotten)
         if self._waits:
             sql.ops.put_back(tx, self._waits)
-        note_edits(sql, tx, self._noted)
+        note_edits(sql, tx, set(self._noted))
 
     def _write_rows(self, statement: str, keys: list[Key]) -> None:
         if keys:

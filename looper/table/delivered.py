@@ -13,11 +13,11 @@ class Flag:
 
     Args:
         column: The column's name.
-        pending: The value, or values, of a row that waits. By default 0, false or NULL. `retry`
-            writes the first.
+        pending: The value, or values, of a row that waits. By default 0, false or NULL. Looper
+            writes the first when it makes a row pending again.
         done: The value to write. By default 1 or true.
         running: The value, or values, that your own code writes while it sends a row. Looper
-            never writes it, and goes on treating a row that it has claimed as its own.
+            never writes it. It sets a row that it has claimed back to `pending` for a retry.
         failed: The value to write when a row is parked. A handler that leaves it there has parked
             the row. Setting the row back to `pending` starts it afresh.
     """

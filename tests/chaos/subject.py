@@ -64,13 +64,17 @@ def misbehave(row):
 
 
 def write(update):
-    """Write as the application. It outlasts any fault, so no attempt is spent on that."""
+    """Write as the application. It outlasts any fault, so no attempt is spent on that.
+
+    Returns False if it certainly changed no row.
+    """
+    may_have_landed = False
     while True:
         try:
             with application.connect() as connection:
-                connection.execute(update)
-            return
+                return bool(connection.execute(update).rowcount) or may_have_landed
         except DBAPIError:
+            may_have_landed = True
             application.dispose()  # its connections may be read-only
             time.sleep(0.1)
 
@@ -94,8 +98,9 @@ def end(row):
 
 def deliver(row):
     note("start", row)
-    if shape.writes_running:
-        write(shape.running(number(row)))
+    if shape.writes_running and not write(shape.running(number(row))):
+        note("skip", row)
+        return
     if style == "family":
         misbehave(row)
     if seconds := begin(row):
@@ -105,8 +110,9 @@ def deliver(row):
 
 async def deliver_async(row):
     note("start", row)
-    if shape.writes_running:
-        await asyncio.to_thread(write, shape.running(number(row)))
+    if shape.writes_running and not await asyncio.to_thread(write, shape.running(number(row))):
+        note("skip", row)
+        return
     await asyncio.sleep(begin(row))
     if row.body in ("effect", "scrub"):
         await asyncio.to_thread(end, row)

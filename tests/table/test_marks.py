@@ -91,7 +91,7 @@ def test_a_running_row_that_failed_is_reported_and_retried(jobs):
     assert (table.status(jobs.engine).retrying, len(table.failed(jobs.engine))) == (3, 3)
     assert table.retry(jobs.engine, 2) == 1
     assert send_all(jobs.engine, table, working(jobs)) == [2]
-    assert states(jobs) == ["working", "done", "working"]
+    assert states(jobs) == ["new", "done", "new"]
 
 
 def test_a_running_row_is_tried_again_after_its_backoff(jobs):
@@ -166,6 +166,7 @@ def test_a_mark_whose_unsent_rows_hold_a_zero_date_is_written_as_a_time(empty, c
 
 def test_a_step_leaves_alone_a_running_row_that_failed_at_another_step(jobs):
     send_all(jobs.engine, outbox(3600, running="working"), working(jobs, raising(ValueError)))
+    jobs.execute("UPDATE jobs SET state = 'working'")
     jobs.execute("UPDATE looper_jobs_state SET held_until = 0")
     flag = Flag("state", pending="done", done="shipped", running="working")
     next_step = Outbox("jobs", scheduled_at=None, delivered=flag)
@@ -179,6 +180,7 @@ def test_a_parked_running_row_starts_afresh_when_it_is_rescheduled(empty):
     flag = Flag("state", pending="new", done="done", running="working")
     timed = Outbox("jobs", delivered=flag, timezone="UTC")
     send_all(empty.engine, timed, working(empty, raising(GiveUp)))
+    empty.execute("UPDATE jobs SET state = 'working'")
     update(empty, "jobs", 2, scheduled_at=LATER)
     assert (send_all(empty.engine, timed), states(empty)) == ([2], ["working", "done"])
 

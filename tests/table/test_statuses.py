@@ -196,13 +196,14 @@ class TestARunningRowThatIsRescheduled:
     @pytest.mark.parametrize(
         ("at", "state"), [(None, "unscheduled"), (FUTURE, "scheduled"), (LATER, "due")]
     )
-    def test_after_a_failure_it_is_counted_by_its_new_time(self, empty, box, at, state):
+    @pytest.mark.parametrize("status", ["queued", "sending"])
+    def test_after_a_failure_it_is_counted_by_its_new_time(self, empty, box, at, state, status):
         def fail(row):
             update(empty, "mails", 1, status="sending")
             raise ValueError
 
         send_all(empty.engine, box, fail)
-        update(empty, "mails", 1, scheduled_at=at)
+        update(empty, "mails", 1, status=status, scheduled_at=at)
         counts = vars(box.status(empty.engine)) | {"lag": 0}
         assert {name: count for name, count in counts.items() if count} == {state: 1}
 
