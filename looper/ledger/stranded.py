@@ -22,7 +22,8 @@ def explain(ledger: Ledger, entry: Entry) -> str:
         return f"its {ledger.spec.mark} was set to {value} while it ran"
     return (
         f"its {ledger.spec.mark} became {value}, which is neither pending nor done; "
-        f"if your own code writes that while it sends the row, declare Flag(running={value})"
+        f"if your own code writes that while it sends the row, declare Flag(running={value}); "
+        "if it means cancelled, discard the row"
     )
 
 

@@ -171,7 +171,10 @@ class _Writer:
         if row.mark == State.FAILED and not row.has_entry:
             mark = self._ledger.spec.mark
             return f"is parked: its {mark} was set to failed by other code.", _RETRY_OR_DISCARD
-        return f"was parked after {row.attempts} attempt(s){self._cause()}.", _RETRY_OR_DISCARD
+        advice = _RETRY_OR_DISCARD
+        if row.mark == State.UNKNOWN:
+            advice = "If it was cancelled, discard it: a retry makes it pending, and sends it."
+        return f"was parked after {row.attempts} attempt(s){self._cause()}.", advice
 
     def _discarded(self) -> tuple[str, str]:
         return "was discarded, and stays undelivered.", "Retry it to bring it back."

@@ -6,7 +6,6 @@ from sqlalchemy import Integer
 
 from looper.db.transaction import Transaction
 from looper.db.types import UserRow
-from looper.errors import ConfigError
 from looper.suggest import mark, words
 from looper.suggest.draft import Draft
 from looper.suggest.sample import Field, Sample, has_time_type
@@ -90,21 +89,22 @@ def declare_zone(draft: Draft, tx: Transaction) -> None:
         spec: Spec[UserRow] = Spec(draft.table, scheduled_at=name, delivered=Delete(), key=key)
         table = ReflectedTable(spec, tx)
         assert table.scheduled is not None
+        is_mark = name != draft.options.get("scheduled_at")
         try:
-            zone = zones.zone_of(table, tx, table.scheduled)
-        except ConfigError as error:
+            zone = zones.zone_of(table, tx, table.scheduled, is_mark=is_mark)
+        except zones.UnknownZone as error:
             return _ask_for_zone(draft, name, error)
         if zone is not None and not isinstance(table.scheduled.type, Integer):
-            because = "by its default, or the clocks of this host and the database"
-            return draft.evidence.append(f"{name!r} is read in {zone}, {because}.")
+            how, by = ("written", "the table's defaults") if is_mark else ("read", "its default")
+            because = f"by {by}, or the clocks of this host and the database"
+            return draft.evidence.append(f"{name!r} is {how} in {zone}, {because}.")
 
 
-def _ask_for_zone(draft: Draft, name: str, refusal: ConfigError) -> None:
-    lines = [line.strip() for line in str(refusal).splitlines()[1:]]
+def _ask_for_zone(draft: Draft, name: str, refusal: zones.UnknownZone) -> None:
     draft.assume("timezone", "UTC", "undecided: see below")
     draft.ask(
         "timezone",
         f"{name!r} holds times without a zone, and nothing shows which is meant. "
         "The wrong one puts them hours off. Choose:",
-        *(line.replace("  if ", ",  # if ") for line in lines),
+        *(line.replace("  if ", ",  # if ") for line in refusal.choices),
     )

@@ -8,9 +8,11 @@ from sqlalchemy import Enum, Integer, String, literal
 from looper.db.transaction import Transaction
 from looper.db.types import Params, UserColumn, Value
 from looper.errors import ConfigError
+from looper.table import zones
 from looper.table.conditions import render
 from looper.table.delivered import Clear, Flag
 from looper.table.delivery_time import DeliveryTime
+from looper.table.misspelt import warn_of_near_misses
 from looper.table.reflect import ReflectedTable
 
 NEVER = "1 = 0"
@@ -76,6 +78,7 @@ def mark_of(table: ReflectedTable, tx: Transaction, zone: tzinfo | None) -> Mark
     if column is None:
         return Mark(table, None)
     if table.delivered_at is not None:
+        zone = zone or zones.zone_to_write(table, tx, table.delivered_at)
         time = DeliveryTime(table, tx, table.delivered_at, zone)
     if isinstance(delivered, Flag):
         return FlagMark(table, time, tx, column, delivered)
@@ -159,6 +162,14 @@ class FlagMark(Mark):
         loose = flag.pending[0] is False and table.dialect.loosely_typed
         if loose and isinstance(table.sampler(tx, column)("v NOT IN (0, 1)"), str):
             raise self._holds_text("pending='f', done='t'")
+        if isinstance(column.type, String) and not isinstance(column.type, Enum):
+            self._check_spelling(tx, flag)
+
+    def _check_spelling(self, tx: Transaction, flag: Flag) -> None:
+        values = [*flag.pending, *flag.running, flag.done, flag.failed]
+        known = self.any_of([self._test(value) for value in values if value is not None], "v")
+        if words := {value: self._literal(value) for value in flag.pending if type(value) is str}:
+            warn_of_near_misses(self.table, tx, self._column, words, known)
 
     def _refuse_unfit_words(self, tx: Transaction, values: list[Value]) -> None:
         column, words = self._column, [value for value in values if type(value) is str]

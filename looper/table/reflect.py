@@ -1,6 +1,7 @@
 """Match what the user said about a table with what the database holds."""
 
 import functools
+from collections.abc import Iterator
 
 from sqlalchemy import Table, inspect
 from sqlalchemy.exc import NoSuchTableError
@@ -88,14 +89,30 @@ class ReflectedTable:
 
     def _sample(self, tx: Transaction, column: UserColumn, condition: str) -> Value:
         """A value from among the last rows or the first, so that a large table costs no more."""
-        for direction in ("DESC", "ASC"):
-            order = ", ".join(f"{self.column(key)} {direction}" for key in self.key_columns)
-            some = f"SELECT {self.column(column)} AS v FROM {self.name} ORDER BY {order} LIMIT 1000"
-            stored = self.dialect.as_stored("v")
-            value = tx.scalar(f"SELECT {stored} FROM ({some}) sample WHERE {condition} LIMIT 1")
+        stored = self.dialect.as_stored("v")
+        for end in self._ends(column):
+            value = tx.scalar(f"SELECT {stored} FROM {end} WHERE {condition} LIMIT 1")
             if value is not None:
                 return value
         return None
+
+    def some_values(self, tx: Transaction, column: UserColumn, condition: str) -> list[Value]:
+        """Distinct values from among the same rows."""
+        stored = self.dialect.as_stored("v")
+        return [
+            value
+            for end in self._ends(column)
+            for (value,) in tx.rows(
+                f"SELECT DISTINCT {stored} FROM {end} WHERE {condition} LIMIT 50"
+            )
+        ]
+
+    def _ends(self, column: UserColumn) -> Iterator[str]:
+        """Subqueries that have a column as `v`: in the last rows, and in the first."""
+        for direction in ("DESC", "ASC"):
+            order = ", ".join(f"{self.column(key)} {direction}" for key in self.key_columns)
+            some = f"SELECT {self.column(column)} AS v FROM {self.name} ORDER BY {order} LIMIT 1000"
+            yield f"({some}) sample"
 
     def refuse_null_keys(self, tx: Transaction, pending: str) -> None:
         for key in self.key_columns:

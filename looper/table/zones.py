@@ -1,6 +1,7 @@
 """Find the zone of times that are stored without one. It takes evidence, never a guess."""
 
 import contextlib
+import functools
 import os
 import re
 import time
@@ -8,12 +9,13 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import ClauseElement, TypeDecorator
+from sqlalchemy import ClauseElement, String, TypeDecorator
 
 from looper import log
 from looper.db.transaction import Transaction
 from looper.db.types import UserColumn
 from looper.errors import ConfigError
+from looper.table.identity import is_time
 from looper.table.reflect import ReflectedTable
 
 _NAMED_ZONE = re.compile(r"(?:timezone\(|at time zone )'([^']+)'", re.I)
@@ -22,11 +24,29 @@ _PRESENT = re.compile(
 )
 # It may be a delay, or a conversion to another zone.
 _SHIFTED = re.compile(r"interval|convert_tz|add|\+|\d (hour|minute)", re.I)
+_EXPRESSION = re.compile(r"current_|\w\(", re.I)
+_SAYS_UTC = re.compile(r"(?i:(^|_)(utc|gmt)($|_))|[a-z](Utc|UTC|Gmt|GMT)")
 _ODD_ZONE = timezone(timedelta(hours=3, minutes=7))
 
 
-def zone_of(table: ReflectedTable, tx: Transaction, column: UserColumn) -> tzinfo | None:
-    """The zone of a schedule's times. None if it is unknown, and no value needs it."""
+class UnknownZone(ConfigError):
+    """Nothing shows which zone a column's times are in.
+
+    Attributes:
+        choices: The values of `timezone` to choose from, each with when it is the right one.
+    """
+
+    choices: Sequence[str] = ()
+
+
+def zone_of(
+    table: ReflectedTable, tx: Transaction, column: UserColumn, *, is_mark: bool = False
+) -> tzinfo | None:
+    """The zone of a column's times. None if it is unknown, and no value needs it.
+
+    A mark seldom has a default, so the table's other times speak for it. They don't for a schedule,
+    where a mistake would send rows at the wrong time.
+    """
     times = table.dialect.time_column(table.column(column), column, UTC)
     if table.spec.zone is not None or not times.naive:
         return table.spec.zone
@@ -34,8 +54,12 @@ def zone_of(table: ReflectedTable, tx: Transaction, column: UserColumn) -> tzinf
         return UTC  # Looper's own, which an operator may look at by name
     local, session = local_zone(), _session_zone(table, tx)
     shown = _shown_by(table, column, local, session)
+    shown_by = "its default"
+    if shown is None and is_mark:
+        shown = _shown_for_mark(table, column, local, session)
+        shown_by = "the defaults of its other times"
     if shown is not None and shown is not UTC:
-        log.info("table.timezone", table=table.label, timezone=_name(shown), shown_by="its default")
+        log.info("table.timezone", table=table.label, timezone=_name(shown), shown_by=shown_by)
     if shown is not None:
         return shown
     if local is UTC and session is UTC:
@@ -43,11 +67,42 @@ def zone_of(table: ReflectedTable, tx: Transaction, column: UserColumn) -> tzinf
     if not times.needs_zone(table.sampler(tx, column)):
         return None
     others = dict.fromkeys(_name(zone) for zone in (local, session) if zone is not UTC)
-    raise ConfigError(
+    choices = ['timezone="UTC"  if the application stores UTC']
+    choices += [f'timezone="{name}"  if it stores local time' for name in others]
+    error = UnknownZone(
         f"column {column.name!r} of {table.label!r} holds times without a zone, and nothing shows "
-        "which is meant; a wrong guess would send rows hours off. Pass one of these to Outbox():\n"
-        '  timezone="UTC"  if the application stores UTC'
-        + "".join(f'\n  timezone="{name}"  if it stores local time' for name in others)
+        "which is meant; a wrong guess would send rows hours off. Pass one of these to Outbox():"
+        + "".join(f"\n  {choice}" for choice in choices)
+    )
+    error.choices = choices
+    raise error
+
+
+def zone_to_write(table: ReflectedTable, tx: Transaction, column: UserColumn) -> tzinfo | None:
+    """For the time of delivery, where no schedule shows a zone. Doubt of it delays no row."""
+    try:
+        return zone_of(table, tx, column, is_mark=True)
+    except UnknownZone as doubt:
+        if not _copies_the_schedule(table, tx, column):
+            _warn_once(table.label, column.name, ", or ".join(doubt.choices).replace("  ", " "))
+        return None
+
+
+def _copies_the_schedule(table: ReflectedTable, tx: Transaction, mark: UserColumn) -> bool:
+    """With no values of its own to go by, it takes the schedule's form, which needs no zone."""
+    times = table.dialect.time_column(table.column(mark), mark, UTC)
+    if table.scheduled is None or times.spelling is None:
+        return False
+    return table.sampler(tx, mark)("v IS NOT NULL") is None
+
+
+@functools.cache
+def _warn_once(table: str, column: str, choices: str) -> None:
+    log.warning(
+        "table.timezone_assumed",
+        table=table,
+        fix=f"column {column!r} holds times without a zone, and nothing shows which is meant, "
+        f"so Looper writes UTC there; give Outbox() {choices}",
     )
 
 
@@ -103,6 +158,26 @@ def _shown_by(
         zones.append(_zone_of_function(table, default, local, session))
     found = {zone for zone in zones if zone is not None}
     return found.pop() if len(found) == 1 else None
+
+
+def _shown_for_mark(
+    table: ReflectedTable, mark: UserColumn, local: tzinfo | None, session: tzinfo | None
+) -> tzinfo | None:
+    """UTC if its name says so, and else the zone of the table's other times, if they agree."""
+    if _SAYS_UTC.search(mark.name):
+        return UTC
+    others = [column for column in table.real.c if _holds_naive_times(table, column)]
+    found = {_shown_by(table, column, local, session) for column in others} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def _holds_naive_times(table: ReflectedTable, column: UserColumn) -> bool:
+    default = str(getattr(column.server_default, "arg", ""))
+    # A default of 'unknown' has "now" in it too.
+    as_text = isinstance(column.type, String) and _EXPRESSION.search(default)
+    if not (is_time(column) or as_text):
+        return False
+    return table.dialect.time_column(table.column(column), column, UTC).naive
 
 
 def _converts_to_utc(table: ReflectedTable, declared: UserColumn) -> bool:

@@ -115,6 +115,17 @@ def test_an_undecided_zone_has_both_lines_and_the_count_names_the_one_used(empty
     assert [choice.status(empty.url).due for choice in choices[:2]] == [1, 2]
 
 
+def test_a_marks_zone_is_taken_from_the_tables_other_times(empty, suggest):
+    now = "(datetime('now', 'localtime'))" if empty.kind == "sqlite" else "CURRENT_TIMESTAMP(6)"
+    create(empty, "mails", f"{{id}}, created_at {{time}} DEFAULT {now}, sent_at {{time}}")
+    insert(empty, "mails", sent_at=PAST)
+    found = suggest("mails", "--json")
+    assert "timezone" not in found["code"]
+    assert "'sent_at' is written in Asia/Kolkata" in str(found["evidence"]).replace(
+        "UTC+05:30", "Asia/Kolkata"
+    )
+
+
 def test_a_zone_that_the_column_shows_is_not_asked_for(db, suggest):
     db.add(2)
     db.add(delivered_at=utc())

@@ -6,6 +6,7 @@ import pytest
 
 from looper import Backoff, Flag, GiveUp, Outbox, Worker, current_claim
 from looper.ledger import ledger
+from looper.table import misspelt
 from tests.support import eventually
 from tests.table.support import LATER, PAST, create, drain, insert, raising, send_all, update
 
@@ -189,6 +190,28 @@ def test_a_row_cancelled_in_flight_is_retried_only_by_its_key(jobs):
     send_all(jobs.engine, outbox(), working(jobs, state="cancelled"))
     assert (outbox().retry(jobs.engine, all=True), outbox().retry(jobs.engine, 2)) == (0, 1)
     assert states(jobs) == ["cancelled", "new", "cancelled"]
+
+
+def test_a_row_cancelled_in_flight_is_to_be_discarded(jobs, logs):
+    send_all(jobs.engine, outbox(), working(jobs, state="withdrawn"))
+    assert "if it means cancelled, discard the row" in logs("flag.unknown")[0]
+    assert "If it was cancelled, discard it" in outbox().explain(jobs.engine, 1).advice
+    assert outbox().discard(jobs.engine, 1) == 1
+    assert (outbox().status(jobs.engine).parked, states(jobs)[0]) == (2, "withdrawn")
+
+
+@pytest.mark.parametrize(
+    ("pending", "warnings"),
+    [("qeued", 1), ("nwe", 1), ("new", 0), ("held", 0), ("queued", 0), (["queues", "queued"], 0)],
+)
+def test_a_misspelt_pending_value_is_reported_once(jobs, logs, pending, warnings):
+    misspelt._warn_once.cache_clear()
+    update(jobs, "jobs", 2, state="queued")
+    update(jobs, "jobs", 3, state="requeued" if pending == "queued" else "done")
+    flag = Flag("state", pending=pending, done="done")
+    for _ in range(2):
+        Outbox("jobs", scheduled_at=None, delivered=flag).status(jobs.engine)
+    assert len(logs("flag.unmatched")) == warnings
 
 
 def test_the_first_zero_mark_is_noticed_by_a_running_worker(empty, monkeypatch):

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from looper import ConfigError, Outbox, next_for_delivery
-from tests.table.support import create, insert, marked, send_all, with_setting
+from tests.table.support import PAST, create, insert, marked, send_all, with_setting
 
 NEW_YORK = "America/New_York"
 DRAIN = """
@@ -150,8 +150,10 @@ def test_the_helper_refuses_as_a_worker_does(alarms):
 def test_a_mark_without_a_zone_is_no_cause_to_refuse(empty, spawn):
     create(empty, "alarms", "{id}, scheduled_at BIGINT, delivered_at {time}")
     insert(empty, "alarms", scheduled_at=1_600_000_000)
-    assert "refused" not in spawn(DRAIN, empty.url, env={"TZ": NEW_YORK}).ends()
-    assert marked(empty, "alarms") == [1]
+    output = spawn(DRAIN, empty.url, env={"TZ": NEW_YORK}).ends()
+    assert "refused" not in output and marked(empty, "alarms") == [1]
+    # SQLite's column takes a number, as the schedule has.
+    assert ("table.timezone_assumed" in output) == (empty.kind != "sqlite")
 
 
 @pytest.mark.only("postgresql")
@@ -177,3 +179,55 @@ def test_a_default_that_is_shifted_from_the_present_shows_no_zone(empty, spawn):
         empty, "alarms", f"{{id}}, scheduled_at {{time}} DEFAULT ({default}), delivered_at {{time}}"
     )
     assert 'timezone="UTC"' in spawn(DRAIN, empty.url, env={"TZ": NEW_YORK}).ends()
+
+
+MARK = """
+    import sys
+    from looper import Outbox, Worker
+
+    outbox = Outbox("alarms", scheduled_at=sys.argv[2] or None, delivered_at=sys.argv[3])
+    for _ in range(2):
+        Worker(sys.argv[1], outbox, deliver=id).drain()
+"""
+
+
+def local_default(db):
+    """A default that writes the time in Kolkata, given a process that is there too."""
+    return "(datetime('now', 'localtime'))" if db.kind == "sqlite" else "CURRENT_TIMESTAMP(6)"
+
+
+def mark_in(db, spawn, zone, columns, schedule="", mark="sent_at"):
+    """Deliver a row, check the zone of its mark, and return the log."""
+    create(db, "alarms", f"{{id}}, due BIGINT, {mark} {{time}}, {columns}")
+    insert(db, "alarms", due=1_600_000_000)
+    insert(db, "alarms", **{mark: PAST})
+    output = spawn(MARK, db.url, schedule, mark, env={"TZ": "Asia/Kolkata"}).ends()
+    (written,) = db.column(f"SELECT {mark} FROM alarms WHERE id = 1")
+    written = datetime.fromisoformat(str(written)).replace(tzinfo=ZoneInfo(zone))
+    assert abs(datetime.now(UTC) - written) < timedelta(minutes=10)
+    return output
+
+
+@pytest.mark.parametrize("schedule", ["", "due"])
+def test_a_mark_is_written_in_the_zone_of_the_tables_other_times(empty, spawn, schedule):
+    columns = f"made {{time}} DEFAULT {local_default(empty)}"
+    assert "timezone_assumed" not in mark_in(empty, spawn, "Asia/Kolkata", columns, schedule)
+
+
+def test_a_mark_that_is_named_as_utc_stays_so(empty, spawn):
+    mark_in(empty, spawn, "UTC", f"made {{time}} DEFAULT {local_default(empty)}", mark="sent_utc")
+
+
+@pytest.mark.parametrize("evidence", ["none", "conflicting"])
+def test_a_mark_whose_zone_is_in_doubt_is_written_in_utc_with_one_warning(empty, spawn, evidence):
+    columns = "kind VARCHAR(9) DEFAULT 'unknown'"
+    if evidence == "conflicting":
+        utc = empty.pick(
+            sqlite="CURRENT_TIMESTAMP",
+            postgresql="now() AT TIME ZONE 'utc'",
+            mariadb="UTC_TIMESTAMP()",
+        )
+        columns = f"made {{time}} DEFAULT {local_default(empty)}, seen {{time}} DEFAULT ({utc})"
+    output = mark_in(empty, spawn, "UTC", columns)
+    (line,) = [line for line in output.splitlines() if "table.timezone_assumed" in line]
+    assert "sent_at" in line and 'timezone="Asia/Kolkata"' in line
