@@ -187,6 +187,35 @@ def test_a_restart_into_broken_code_leaves_the_old_daemon(project, options):
     assert (project.status()["pid"], project.events()) == (pid, ["start one"])
 
 
+@pytest.mark.only("sqlite")
+def test_a_restart_that_would_lack_a_zone_leaves_the_old_daemon(mailer, db):
+    db.execute("CREATE TABLE alarms (id INT PRIMARY KEY, scheduled_at DATETIME, delivered_at TEXT)")
+    mailer.env["TZ"] = "America/New_York"
+    mailer("start", "mail:Mailer")
+    pid = mailer.status("mail:Mailer")["pid"]
+    mailer.write("mail.py", mailer.read("mail.py"), "Mailer.table = 'alarms'")
+    said = mailer("restart", "mail:Mailer", status=1)
+    assert "is left running" in said and 'timezone="America/New_York"' in said
+    assert mailer.status("mail:Mailer")["pid"] == pid
+
+
+@pytest.mark.only("sqlite")
+def test_a_restart_does_not_need_a_table_that_is_made_at_the_start(mailer, db):
+    mailer("start", "mail:Mailer")
+    later = """
+        import sqlalchemy
+        class Mailer(Mailer):
+            table = "later"
+            def run(self):
+                with sqlalchemy.create_engine(self.db).begin() as connection:
+                    connection.exec_driver_sql(
+                        "CREATE TABLE later (id INT PRIMARY KEY, scheduled_at, delivered_at)"
+                    )
+                super().run()
+    """
+    mailer.write("mail.py", mailer.read("mail.py"), later)("restart", "mail:Mailer")
+
+
 def test_a_module_that_takes_a_port_can_still_be_restarted(project):
     listen = f"import socket; own = socket.create_server(('127.0.0.1', {free_port()}))"
     project.write("app.py", TICKER, listen)("start", T)
