@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 import looper
 from tests.support import ROOT
 
@@ -103,6 +105,19 @@ def test_importing_and_running_a_loop_changes_nothing_in_the_program(spawn):
         assert surroundings() == before
     """
     spawn(script).ends()
+
+
+@pytest.mark.parametrize(
+    ("package", "use", "extra"),
+    [
+        ("greenlet", "looper.next_for_delivery('sqlite+aiosqlite:///app.db', 'mails')", "asyncio"),
+        ("greenlet", "asyncio.run(looper.asyncio.drain(looper.Worker()))", "asyncio"),
+        ("django", "import looper.django", "django"),
+    ],
+)
+def test_a_missing_extra_is_named(spawn, package, use, extra):
+    script = f"import sys; sys.modules[{package!r}] = None\nimport asyncio, looper.asyncio\n{use}"
+    assert spawn(script).ends(1).strip().endswith(f"pip install 'looper-worker[{extra}]'")
 
 
 def test_every_export_resolves():

@@ -7,7 +7,7 @@ from datetime import datetime
 from looper import testing
 from looper.aio import EventLoop
 from looper.control import control_of
-from looper.db.bridge import synchronous
+from looper.db.bridge import require_greenlet, synchronous
 from looper.db.internals import await_only, greenlet_spawn
 from looper.delivery.holder import Counts
 from looper.worker.worker import Worker
@@ -20,6 +20,7 @@ async def drain(
 
     With an AsyncSession or AsyncConnection as `db`, all happens inside its transaction.
     """
+    require_greenlet("looper.asyncio.drain")
     control = control_of(worker)
     control.event_loop = _CallersLoop()
     try:

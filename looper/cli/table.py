@@ -13,6 +13,10 @@ from looper.cli.table_options import Given, with_table
 from looper.wording import span
 
 _KEYS_SHOWN = 10
+_ORDER_UNKNOWN = (
+    "Without --in-order, this takes no account of order: the row may be behind another of its "
+    "group. Name the worker's TARGET, or add its --in-order and --group-by."
+)
 
 
 @click.group()
@@ -58,7 +62,11 @@ def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
     for each in held:
         say_fields([("held back", each)])
     if index:
-        say(f"The index is missing, so each poll reads the whole table. Run:\n  {index}")
+        statements = [f"  {each};" for each in missing.split(";\n")]
+        what = "An index is" if len(statements) == 1 else "Two indexes are"
+        say(
+            "\n".join([f"{what} missing, so polls slow down as the table grows. Run:", *statements])
+        )
 
 
 @table.command()
@@ -79,6 +87,9 @@ def why(words: Sequence[str], as_json: bool, **described: Given) -> None:
         )
     for each in [] if as_json else found:
         say(str(each))
+    is_due = any(each.state == "due" for each in found)
+    if is_due and described["table"] and not (described["in_order"] or as_json):
+        click.echo(_ORDER_UNKNOWN, err=True)
     if any(each.state == "missing" for each in found):
         raise SystemExit(1)
 

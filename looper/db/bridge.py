@@ -6,6 +6,7 @@ has a loop to itself, so leases are renewed whatever the application's loop is d
 
 import asyncio
 import contextlib
+import importlib.util
 import selectors
 import sys
 from collections.abc import Callable
@@ -17,12 +18,17 @@ from sqlalchemy import Engine
 
 from looper import aio, threads
 from looper.db.internals import await_only, greenlet_spawn, in_greenlet
-from looper.errors import LooperError
+from looper.errors import ConfigError, LooperError
 
 T = TypeVar("T")
 
 # The loop on which the engine's own pool is used, for a thread that works on a handler's behalf.
 home: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("looper_home", default=None)
+
+
+def require_greenlet(what: str) -> None:
+    if importlib.util.find_spec("greenlet") is None:
+        raise ConfigError(f"{what} needs greenlet; run: pip install 'looper-worker[asyncio]'")
 
 
 class Bridge:

@@ -12,7 +12,7 @@ from sqlalchemy.exc import ArgumentError, UnboundExecutionError
 
 from looper import forks
 from looper.db import internals
-from looper.db.bridge import synchronous
+from looper.db.bridge import require_greenlet, synchronous
 from looper.db.dialects import dialect_class, usual_driver
 from looper.db.types import UserRow
 from looper.errors import ConfigError
@@ -146,6 +146,8 @@ def _anchored(url: URL) -> URL:
 @functools.lru_cache(maxsize=64)
 def _engine(url: URL) -> Engine:
     dialect = dialect_class(url)
+    if url.get_dialect().is_async:
+        require_greenlet(url.drivername)
     try:
         engine = create_engine(url, hide_parameters=True, **dialect.engine_options(url))
     except ImportError as error:

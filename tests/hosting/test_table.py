@@ -325,3 +325,20 @@ def test_infinite_times_and_keys_that_are_too_large(db, table):
     db.execute("INSERT INTO mailings (scheduled_at) VALUES ('-infinity'), ('infinity')")
     assert "lag" in table("status") and "beyond the calendar" in table("why", "2")
     assert "has no row 99999999999" in table("why", "99999999999", status=1)
+
+
+@sqlite
+def test_status_counts_the_missing_indexes(empty, table):
+    create(empty, "events", "{id}, tenant INT, scheduled_at BIGINT, delivered_at BIGINT")
+    assert "An index is missing" in table("status", name="events")
+    *_, words, first, second = table("status", "--group-by", "tenant", name="events").splitlines()
+    assert words.startswith("Two indexes are missing")
+    assert first.startswith("  CREATE INDEX") and second.startswith("  CREATE INDEX")
+
+
+@sqlite
+def test_why_says_when_it_was_not_told_of_order(db, table):
+    db.add(2)
+    db.add(delivered_at=utc())
+    assert "Without --in-order" in table("why", "2")
+    assert "Without --in-order" not in table("why", "2", "--in-order") + table("why", "3")
