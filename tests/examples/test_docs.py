@@ -1,8 +1,11 @@
 """The README's command, the code in the docs and the scaffold run as a user would run them."""
 
+import ast
+import fnmatch
 import re
 import shlex
 import sys
+import tomllib
 
 import pytest
 from sqlalchemy.orm import DeclarativeBase
@@ -113,3 +116,41 @@ with client.session_transaction() as session:
 assert "Backlog" in client.get("/looper/mailings/").text
 """
     spawn(code + check).ends()
+
+
+def logged_events():
+    """The names that are passed to `log.info` and above. A computed part is given as `*`."""
+    for file in (ROOT / "looper").rglob("*.py"):
+        for call in filter(is_a_log_call, ast.walk(ast.parse(file.read_text()))):
+            name = re.sub(r"\{.*?\}", "*", ast.unparse(call.args[0]))
+            events = re.findall(r"'([a-z]+\.[a-z_*]+)'", name)
+            assert events, f"{file}:{call.lineno} logs an event that can't be looked up"
+            yield from events
+
+
+def is_a_log_call(node):
+    function = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    return re.match(r"log\.(info|warning|error)\b", function)
+
+
+def test_every_log_event_is_documented():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/logging.md").read_text(), re.M)
+    documented = re.findall(r"`(.*?)`", " ".join(rows))
+    logged = set(logged_events())
+    assert {event for event in logged if not fnmatch.filter(documented, event)} == set()
+    assert [e for e in documented if not any(fnmatch.fnmatch(e, each) for each in logged)] == []
+
+
+def test_the_docs_have_this_version_and_its_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    headings = re.findall(r"^## (.*)", (ROOT / "docs/changelog.md").read_text(), re.M)
+    assert next(each for each in headings if each != "Unreleased") == project["version"]
+    extras = project["optional-dependencies"].keys() - {"test", "dev"}
+    quickstart = (ROOT / "docs/quickstart.md").read_text()
+    assert [extra for extra in extras if f"| `{extra}` |" not in quickstart] == []
+
+
+def test_the_index_links_to_every_page():
+    index = (ROOT / "docs/index.md").read_text()
+    pages = [page.name for page in (ROOT / "docs").glob("*.md") if page.name != "index.md"]
+    assert [page for page in pages if f"]({page})" not in index] == []

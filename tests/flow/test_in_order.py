@@ -118,6 +118,17 @@ def test_rows_that_failed_before_there_were_groups_are_not_overtaken(empty):
     assert send_all(empty.engine, outbox(delivered=flag, **IN_ORDER)) == [3]
 
 
+@pytest.mark.parametrize("status", ["failed", "busy"])
+def test_a_row_that_the_application_took_out_of_line_holds_up_nothing(empty, status):
+    create(
+        empty, "events", "id INT PRIMARY KEY, tenant INT, scheduled_at {time}, status VARCHAR(9)"
+    )
+    flag = Flag("status", pending="new", running="busy", done="sent", failed="failed")
+    add(empty, [1, 1, 1], status="new")
+    update(empty, "events", 1, status=status)
+    assert send_all(empty.engine, outbox(delivered=flag, **IN_ORDER)) == [2, 3]
+
+
 def test_a_handler_that_writes_its_own_status_is_not_overtaken(empty):
     create(
         empty, "events", "id INT PRIMARY KEY, tenant INT, scheduled_at {time}, status VARCHAR(9)"
