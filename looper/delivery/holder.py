@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -81,6 +82,7 @@ class Holder:
         self.lends_batches = False  # the application has taken a whole list as one
         self.paused = False  # the table was, at the last claim
         self.pid = os.getpid()
+        self._durations: deque[float] = deque(maxlen=4)
         self._lock = threading.Lock()
         self._running = False
 
@@ -98,10 +100,16 @@ class Holder:
     def counts(self) -> Counts:
         return Counts(**{name: self.recorder.counts[Kind(name)] for name in vars(Counts())})
 
+    @property
+    def claim_seconds(self) -> float:
+        """How long a claim has taken lately, when nothing held it up."""
+        return min(self._durations.copy(), default=0)
+
     def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
         self._tally.write()
         began = time.monotonic()
         batch = claim_batch(self.search, demand, self._abandon)
+        self._durations.append(time.monotonic() - began)
         self.paused = is_pause(batch.admission.opens_at)
         lease = self.hold(batch)
         if began < self.leases.distrusted_at:

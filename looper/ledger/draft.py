@@ -55,6 +55,7 @@ class ClaimedBatch:
         doomed: Rows that must not run, each with the error that ends its attempt.
         size: About how many bytes the rows take.
         filled: There may be more rows free at once.
+        gave_way: It ended because rivals were taking the rows that it found.
         alone: It is a suspect's last attempt, so nothing may run beside it.
     """
 
@@ -67,6 +68,7 @@ class ClaimedBatch:
     witness: Witness | None
     size: float
     filled: bool
+    gave_way: bool
     alone: bool
     admission: Admission
 
@@ -87,6 +89,8 @@ class Draft:
     alone: bool = False
     admission: Admission = field(default_factory=Admission)
     locked_others: bool = False  # it has locked rows that it did not win
+    wasted: float = 0  # seconds of work on pages that it mostly lost
+    gave_way: bool = False
     cut_short: bool = False  # it ended before it had looked everywhere
     more: bool = False  # another claim would find rows that this one could not take
     complete: bool = False  # only the commit is left
@@ -130,6 +134,7 @@ class Draft:
             witness=self.witness,
             size=self.size,
             filled=self.cut_short or self.more or not self.room.rows,
+            gave_way=self.gave_way,
             alone=self.alone,
             admission=self.admission,
         )

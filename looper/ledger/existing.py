@@ -25,6 +25,27 @@ class Taken(NamedTuple):
     unentered: Set[Key] = frozenset()  # those that have no entry
 
 
+def claim_contested(
+    ledger: Ledger, tx: Transaction, draft: Draft, keys: Sequence[Key], suspects: Suspects | None
+) -> Taken:
+    """The same as `claim_existing`, for rows most of which this claim or a rival has just taken.
+
+    Their tokens settle that, at a small part of the cost, and with no lock on a rival's rows.
+    """
+    sql = draft.sql
+    query = (
+        f"SELECT {sql.entry_keys}, token FROM {sql.ledger} _entry "
+        f"WHERE {sql.keys.among(sql.entry_columns)} AND token IS NOT NULL"
+    )
+    tokens: dict[Key, int] = dict(sql.keys.fold(tx.rows(query, sql.keys.bind(keys))))
+    unheld = [key for key in keys if key not in tokens]
+    rest = claim_existing(ledger, tx, draft, unheld, suspects) if unheld else Taken([])
+    mine = {key for key, token in tokens.items() if token == draft.token}
+    won = mine.union(rest.won).difference(draft.keys)
+    in_order = [key for key in dict.fromkeys(keys) if key in won]
+    return Taken(in_order, rest.outrun or len(mine) < len(tokens), rest.unentered)
+
+
 def claim_existing(
     ledger: Ledger, tx: Transaction, draft: Draft, keys: Sequence[Key], suspects: Suspects | None
 ) -> Taken:

@@ -8,13 +8,14 @@ from looper.db.transaction import Transaction
 from looper.db.types import Key, Params
 from looper.ledger import idle
 from looper.ledger.draft import Demand, Draft
-from looper.ledger.existing import Taken, claim_existing
+from looper.ledger.existing import Taken, claim_contested, claim_existing
 from looper.ledger.ledger import Ledger
 from looper.ledger.scan import Scanner
 from looper.ledger.search import Search
 from looper.ledger.throttle import Streak, Throttle
 
 _LOCK_PAUSES = (0.002, 0.01, 0.03, 0.06)
+_MOST_WASTED, _LOSS_ROUND_TRIPS = 0.01, 6
 
 
 class LineSearch(Search):
@@ -58,7 +59,7 @@ class LineSearch(Search):
 
     def _step(self, tx: Transaction, draft: Draft, params: Params, just_scanned: bool) -> bool:
         """Claim one page. Returns whether there may be more."""
-        scanner, before = self._scanner, len(draft.keys)
+        scanner, before, began = self._scanner, len(draft.keys), time.monotonic()
         due = self.retries.head(draft.room.rows)
         if (scanner.exhausted and not due) or self._must_commit(draft):
             return False
@@ -68,12 +69,20 @@ class LineSearch(Search):
             page = scanner.claim_page(tx, draft.sql, params, draft.room)
             outrun = self._add(tx, draft, page, page.keys).outrun
         draft.locked_others |= outrun
+        if len(draft.keys) - before < len(page.keys) / 2:
+            self._note_loss(draft, time.monotonic() - began, to_a_rival=outrun)
         if len(draft.keys) == before:
             scanner.won_nothing(page)
             if due and (outrun or not just_scanned):
                 self.retries.forget()  # rivals have taken these, and so most of the rest
                 draft.cut_short |= outrun
         return True
+
+    def _note_loss(self, draft: Draft, seconds: float, *, to_a_rival: bool) -> None:
+        """Where scans take no locks, rivals find the same rows, and a race only slows them."""
+        draft.wasted += seconds - _LOSS_ROUND_TRIPS * self.ledger.clock.distance
+        if to_a_rival and draft.wasted > _MOST_WASTED:
+            draft.gave_way = draft.cut_short = True
 
     def _claim_with_retries(
         self, tx: Transaction, draft: Draft, params: Params, due: list[Candidate]
@@ -98,7 +107,8 @@ class LineSearch(Search):
         taken = Taken(keys)
         if page.won < len(page.keys):
             self._streak.end()  # with rivals about, what was read ahead goes stale at once
-        if page.won < len(keys):
+            taken = claim_contested(self.ledger, tx, draft, keys, self.suspects)
+        elif page.won < len(keys):
             taken = claim_existing(self.ledger, tx, draft, keys, self.suspects)
         elif page.rows is not None:
             draft.add_rows(page.rows)

@@ -10,7 +10,7 @@ from looper.delivery.leases import FRESH_SECONDS
 from looper.ledger.admission import Capacity
 from looper.ledger.draft import ClaimedBatch, Demand
 from looper.worker import sizing
-from looper.worker.pacing import Rate
+from looper.worker.pacing import Contention, Rate
 from looper.worker.prefetch import DEPTH, Claimed, Prefetch
 from looper.worker.runners.base import Runner
 from looper.worker.suspects import Isolation
@@ -24,10 +24,17 @@ class Dispatcher:
     """
 
     def __init__(
-        self, holder: Holder, runner: Runner, rate: float | None, deadline: Deadline, *, drain: bool
+        self,
+        holder: Holder,
+        runner: Runner,
+        deadline: Deadline,
+        *,
+        rate: float | None,
+        sleep: float,
+        drain: bool,
     ) -> None:
         self._holder, self._runner = holder, runner
-        self._deadline, self._drain = deadline, drain
+        self._deadline, self._sleep, self._drain = deadline, sleep, drain
         self._rate = Rate(rate, time.monotonic())
         # An urgent row has to wait for the claims that are under way.
         ledger = holder.ledger
@@ -36,11 +43,12 @@ class Dispatcher:
         self._ahead = sizing.Ahead(most=0 if self._batch_size else most)
         self._prefetch = Prefetch(holder, on_arrival=runner.control.wake)
         self._full_speed = False
+        self._contention = Contention(sleep)
         self._measured = (0, 0.0)  # the runner's rows and seconds, when `_ahead` was last set
         self._suspects = Isolation(holder, self._hand_out)
         self.exhausted = False
 
-    def step(self, sleep: float) -> float:
+    def step(self) -> float:
         """Claim what there is room for. Returns how long to wait, unless woken, for the next."""
         self.exhausted = False
         self._adapt()
@@ -52,8 +60,10 @@ class Dispatcher:
         load = self._load()
         # Queued rows may get stuck behind a slow one, and no one would say so.
         waiting = load.queued or self._runner.shares.deferred or self._prefetch
-        longest = FRESH_SECONDS / 2 if waiting else sleep
+        longest = FRESH_SECONDS / 2 if waiting else self._sleep
         wanted = int(min(sizing.demand(load, self._ahead), self._rate.allowed(time.monotonic())))
+        if aside := self._contention.wait(time.monotonic()):
+            return min(longest, aside)
         if not wanted or self._suspects.bars_others:
             behind = load.is_behind(self._ahead.backlog)
             return min(longest, self._rate.wait, FRESH_SECONDS if behind else math.inf)
@@ -67,7 +77,7 @@ class Dispatcher:
         batch = self._hand_out(*claimed)
         if batch.filled or self._prefetch or (self._suspects.has_next and self._load().free):
             return 0
-        return min(longest, self._wait_for_more(batch, idle, sleep))
+        return min(longest, self._wait_for_more(batch, idle))
 
     def _load(self) -> sizing.Load:
         runner, leases = self._runner, self._holder.leases
@@ -115,12 +125,16 @@ class Dispatcher:
         self._rate.spend(batches or len(rows))
         self._runner.give(rows)
         if rows:
-            self._ahead = self._ahead.after_claim(len(rows), batch.size, ledger.clock.distance)
+            times = self._holder.claim_seconds, ledger.clock.distance
+            self._ahead = self._ahead.after_claim(len(rows), batch.size, *times)
+        if batch.gave_way:
+            self._contention.gave_way(time.monotonic())
+            self._full_speed = False
         return batch
 
-    def _wait_for_more(self, batch: ClaimedBatch, idle: bool, sleep: float) -> float:
+    def _wait_for_more(self, batch: ClaimedBatch, idle: bool) -> float:
         holder, admission = self._holder, batch.admission
-        sleep = min(sleep, max(admission.opens_at - time.monotonic(), 0))
+        sleep = min(self._sleep, max(admission.opens_at - time.monotonic(), 0))
         if self._drain:
             waits = bool(holder.leases) or admission.paced_until < math.inf
             self.exhausted = idle and not (batch.keys or waits or holder.gave_back)

@@ -1,6 +1,9 @@
-"""Keep to `Worker(rate=)`. Pure: callers pass the time."""
+"""When a worker may claim. Pure: callers pass the time."""
 
 import math
+import random
+
+_LONGEST_STEP, _STEPS_IF_AGAIN = 1, 4
 
 
 class Rate:
@@ -27,3 +30,18 @@ class Rate:
         if self._per_second is None or self._allowance >= 1:
             return math.inf
         return (1 - self._allowance) / self._per_second
+
+
+class Contention:
+    """Owns how long a worker leaves a backlog to the rivals that it keeps losing rows to."""
+
+    def __init__(self, sleep: float) -> None:
+        self._step = min(sleep, _LONGEST_STEP)
+        self._until = -math.inf
+
+    def gave_way(self, now: float) -> None:
+        steps = _STEPS_IF_AGAIN if now - self._until < self._step else 1
+        self._until = now + steps * self._step * random.uniform(0.6, 1)  # not all at once
+
+    def wait(self, now: float) -> float:
+        return max(self._until - now, 0)

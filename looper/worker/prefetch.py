@@ -37,6 +37,7 @@ class Prefetch:
         self, demand: Demand, before: threading.Event, earlier: list[futures.Future[Claimed]]
     ) -> Claimed:
         try:
+            self._holder.search.prepare(demand.deadline)  # while there is nothing else to do
             before.wait()  # or the later batch could get the older rows
             if self._holder.search.starts_from_top:
                 futures.wait(earlier)  # from the top, it would race with them for their own rows

@@ -106,7 +106,12 @@ class Run:
         if not self._drain:
             parts.callback(self._watch(holder).close)
         self._dispatcher = Dispatcher(
-            holder, self._runner, worker.rate, self._deadline, drain=self._drain
+            holder,
+            self._runner,
+            self._deadline,
+            rate=worker.rate,
+            sleep=self._sleep,
+            drain=self._drain,
         )
         parts.callback(self._dispatcher.close)
         control.before_pause = self._dispatcher.take_back
@@ -153,7 +158,7 @@ class Run:
         if outbox := self._worker._new_table(self._holder.ledger):
             self._dispatcher.take_back()
             self._holder.change_spec(outbox, ORDINARY)
-        return self._dispatcher.step(self._sleep)
+        return self._dispatcher.step()
 
     def _turn(self) -> object:
         self._control.woken = False

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 BATCH, MAX_BYTES = 2000, 3_000_000
 # Each such step of a round trip's time adds as much again, up to this many times in all.
 _DISTANCE_STEP, MOST_SCALE, _MOST_BYTES_SCALE = 0.003, 10, 4
-# A batch is work for about this long, and is claimed when half as much is left.
+# A batch is work for about this long, and should arrive when half as much is left.
 _SPAN_SECONDS = 0.03
 _LONGEST_SPAN = 0.075  # or its last rows would have to be read again
-_CLAIM_ROUND_TRIPS = 3
 _SLOW_SECONDS = 0.05
 
 
@@ -57,6 +56,7 @@ class Ahead:
         pace: How many rows a second the slots can take, or 0 if handlers are slow.
         row_bytes: The size of the rows last seen.
         distance: How long a round trip to the database takes.
+        claim_seconds: How long a claim takes.
     """
 
     rows: int = 0
@@ -64,6 +64,7 @@ class Ahead:
     pace: float = 0
     row_bytes: float = 0
     distance: float = 0
+    claim_seconds: float = 0
 
     @property
     def scale(self) -> int:
@@ -90,7 +91,7 @@ class Ahead:
     @property
     def low_water(self) -> int:
         """Claim again when only this many are queued or on their way."""
-        lead = _SPAN_SECONDS / 2 + _CLAIM_ROUND_TRIPS * self.distance
+        lead = _SPAN_SECONDS / 2 + self.claim_seconds
         return int(min(self.pace * lead, (2 if self.is_grown else 1) * self.rows))
 
     @property
@@ -112,8 +113,10 @@ class Ahead:
         paced = replace(self, pace=slots / max(seconds_each, 1e-9) if quick else 0)
         return replace(paced, rows=min(paced.limit, self.scale * max(2 * self.rows, slots)))
 
-    def after_claim(self, rows: int, size: float, distance: float = 0) -> "Ahead":
-        measured = replace(self, row_bytes=size / rows, distance=distance)
+    def after_claim(
+        self, rows: int, size: float, seconds: float = 0, distance: float = 0
+    ) -> "Ahead":
+        measured = replace(self, row_bytes=size / rows, claim_seconds=seconds, distance=distance)
         return replace(measured, rows=min(self.rows, measured.limit))
 
 

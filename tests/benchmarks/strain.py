@@ -16,23 +16,21 @@ ROWS = 100_000
 
 
 def one_of_many(url, start):
-    """Returns its calls, the time of the first, and the time at which the last was recorded."""
-    calls, times = peers.Handler(), []
+    """Returns its calls, and the times of the first and the last."""
+    times = []
 
     class Waiting(Worker):
         def on_start(self):
             start.wait()
 
         def deliver(self, row):
-            if not calls.calls:
-                times.append(time.time())
-            calls(row)
+            times.append(time.time())
 
     Waiting(url, "mailings").drain()
-    return calls.calls, times, time.time()
+    return len(times), times[:1] + times[-1:]
 
 
-def workers(count, rows=2 * ROWS):
+def workers(count, rows=4 * ROWS):
     def contender(db):
         Worker(db.create().url, "mailings", deliver=print).drain()  # makes the ledger
         fill(db, rows)
@@ -41,9 +39,10 @@ def workers(count, rows=2 * ROWS):
         with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
             start = manager.Barrier(count)
             runs = [pool.submit(one_of_many, db.url, start) for _ in range(count)]
-            calls, firsts, ends = zip(*(run.result() for run in runs), strict=True)
+            calls, spans = zip(*(run.result() for run in runs), strict=True)
         assert sum(calls) == rows and not db.pending()
-        return rows / (max(ends) - min(each for first in firsts for each in first))
+        times = [each for span in spans for each in span]
+        return rows / (max(times) - min(times))
 
     return contender
 
