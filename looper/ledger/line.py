@@ -9,6 +9,7 @@ from looper.db.types import Key, Params
 from looper.ledger import idle
 from looper.ledger.draft import Demand, Draft
 from looper.ledger.existing import Taken, claim_contested, claim_existing
+from looper.ledger.late import LateRows
 from looper.ledger.ledger import Ledger
 from looper.ledger.scan import Scanner
 from looper.ledger.search import Search
@@ -23,6 +24,7 @@ class LineSearch(Search):
         super().__init__(ledger)
         self._streak = Streak()
         self._scanner = Scanner(ledger, self._streak)
+        self._late = LateRows(ledger, self._scanner)
 
     def _fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
         self._streak.claim_begins(time.monotonic(), self.ledger.clock.distance)
@@ -31,6 +33,7 @@ class LineSearch(Search):
             self._pass(tx, draft, exact=True)
         if demand.thorough and not self.suspects:
             self._outwait_locks(tx, draft)
+        self._late.after_claim(tx, draft)
         self._streak.claim_ends(time.monotonic(), filled=not draft.room.rows)
 
     def _pass(self, tx: Transaction, draft: Draft, *, exact: bool) -> bool:

@@ -74,8 +74,8 @@ def main():
             stop.set()
             waits = sorted(running.result())
     print(f"{count - len(waits)} undelivered; seconds of waiting, median and longest:")
-    for minute, part in itertools.groupby(waits, lambda each: (each[0] - waits[0][0]) // MINUTE):
-        part, figures = list(part), []
+    for minute, group in itertools.groupby(waits, lambda each: (each[0] - waits[0][0]) // MINUTE):
+        part, figures = list(group), []
         for late, name in ((False, "on time"), (True, "late")):
             seconds = [wait for _, is_late, wait in part if is_late == late] or [0]
             figures.append(f"{name} {statistics.median(seconds):.2f}, {max(seconds):.2f}")
