@@ -19,20 +19,25 @@ def number(name: str, value: object, *, least: float = 0, most: float = math.inf
     return value
 
 
-def count(name: str, value: object, *, most: float = math.inf) -> int:
-    """Return `value`, if it is a whole number from 1 to `most`."""
+def count(name: str, value: object, *, least: int = 1, most: float = math.inf) -> int:
+    """Return `value`, if it is a whole number in the range."""
     if not isinstance(value, int):
         raise ConfigError(f"{name} must be a whole number, not {value!r}")
-    return int(number(name, value, least=1, most=most))
+    return int(number(name, value, least=least, most=most))
 
 
-def seconds(name: str, value: object, *, least: float = 0) -> float:
+def seconds(name: str, value: object, *, least: float = 0, most: float = math.inf) -> float:
     """Return a duration, given as seconds or a `timedelta`, in seconds."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if not isinstance(value, int | float):
         raise ConfigError(f"{name} must be seconds or a timedelta, not {value!r}")
-    return float(number(name, value, least=least))
+    return float(number(name, value, least=least, most=most))
+
+
+def timeout(value: object) -> float | None:
+    """Return a handler's `timeout` in seconds, if it has one."""
+    return None if value is None else seconds("timeout", value, least=0.001)
 
 
 def zone(timezone: str | tzinfo) -> tzinfo:

@@ -8,8 +8,8 @@ from sqlalchemy.exc import DBAPIError
 from looper.db.transaction import Deadline, Transaction
 from looper.delivery.recorder import Recorder
 from looper.errors import LooperError
+from looper.ledger import outcome
 from looper.ledger.flow.store import TALLY_SECONDS, FlowRow, Kind, Store
-from looper.ledger.outcome import Kind as Outcome
 
 _SECONDS = 1
 _NOTHING = "0 0"
@@ -28,7 +28,8 @@ class Tally:
         search, counts = self._recorder.search, self._recorder.counts
         if not search.holds.has_table or not (now or time.monotonic() >= self._due_at):
             return
-        note = f"{counts[Outcome.DELIVERED]} {counts[Outcome.FAILED] + counts[Outcome.PARKED]}"
+        failures = counts[outcome.Kind.FAILED] + counts[outcome.Kind.PARKED]
+        note = f"{counts[outcome.Kind.DELIVERED]} {failures}"
         self._due_at = time.monotonic() + _SECONDS
         if note == self._written or search.ledger.transactor.borrowed:
             return

@@ -20,6 +20,7 @@ class Notifier:
         microseconds = os.environ.get("WATCHDOG_USEC", "")
         mine = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self.watchdog = int(microseconds) / 1e6 if mine and microseconds.isdecimal() else 0
+        self.interval = self.watchdog / 4 or 1  # at which to feed it
 
     def send(self, message: str) -> None:
         if self._address and sys.platform != "win32":

@@ -52,8 +52,8 @@ def every(interval: Duration, *, timeout: Duration | None = None) -> Callable[[F
         timeout: Past this, an async job is cancelled and fails. A plain one goes on, and makes
             the scheduler unhealthy.
     """
-    seconds = options.seconds("@every's interval", interval, least=0.01)
-    step = timedelta(seconds=options.number("@every's interval", seconds, most=_LONGEST_INTERVAL))
+    seconds = options.seconds("@every's interval", interval, least=0.01, most=_LONGEST_INTERVAL)
+    step = timedelta(seconds=seconds)
     return _marker(lambda moment: _EPOCH + ((moment - _EPOCH) // step + 1) * step, timeout)
 
 
@@ -85,7 +85,7 @@ def cron(
 
 
 def _marker(after: After, timeout: Duration | None) -> Callable[[F], F]:
-    seconds = None if timeout is None else options.seconds("timeout", timeout, least=0.001)
+    seconds = options.timeout(timeout)
 
     def mark(method: F) -> F:
         if not inspect.isfunction(method):

@@ -37,15 +37,19 @@ def pack(task: Task, args: object, kwargs: object) -> str:
     if kwargs:
         room = _room_after(kwargs, room, -1)
     if room < 0 or len(text := _encode({"args": args, "kwargs": kwargs})) > MAX_BYTES:
-        raise ConfigError(
-            f"the arguments of {task.name} take over {MAX_BYTES:,} bytes as JSON; "
-            "store the data, and pass its path or its id"
-        )
+        raise too_large(task.name)
     try:
         _check_shape(task, len(args), *kwargs)
     except TypeError as error:
         raise ConfigError(f"the arguments don't fit {task.name}: {error}") from None
     return text
+
+
+def too_large(name: str) -> ConfigError:
+    return ConfigError(
+        f"the arguments of {name} take over {MAX_BYTES:,} bytes as JSON; "
+        "store the data, and pass its path or its id"
+    )
 
 
 def with_producer(texts: list[str]) -> list[str]:

@@ -36,9 +36,8 @@ def add_indexes(transactor: Transactor, spec: Spec[UserRow], deadline: Deadline)
     """If another worker is first, that does as well. If none may, opening gives the DDL."""
 
     def add(tx: Transaction) -> None:
-        for statement in filter(
-            None, Target.look_at(spec, tx).index_ddl(only_missing=True).split(";")
-        ):
+        ddl = Target.look_at(spec, tx).index_ddl(only_missing=True)
+        for statement in filter(None, ddl.split(";")):
             tx.write()
             tx.count(escape(statement))
 

@@ -17,6 +17,7 @@ from looper.tasks.registry import task_of
 from looper.tasks.schema import MAX_NAME, lock_for
 
 MAX_DELAY = 100 * 365 * 86400
+_MAX_PRIORITY = 10**9
 
 
 def offload(
@@ -112,13 +113,8 @@ def new_task(
     """Check the options."""
     group_name = None if group is None else _group_name(group)
     when = _moment(at, delay), _seconds(delay)
-    return NewTask(name, packed, key_lock, *when, _priority(priority), group_name)
-
-
-def _priority(priority: object) -> int:
-    if not isinstance(priority, int):
-        raise ConfigError(f"priority must be a whole number, not {priority!r}")
-    return int(options.number("priority", priority, least=-(10**9), most=10**9))
+    level = options.count("priority", priority, least=-_MAX_PRIORITY, most=_MAX_PRIORITY)
+    return NewTask(name, packed, key_lock, *when, level, group_name)
 
 
 def _group_name(group: object) -> str:
@@ -134,8 +130,7 @@ def _group_name(group: object) -> str:
 def _seconds(delay: object) -> float:
     if delay is None:
         return 0
-    seconds = options.seconds("delay", delay, least=-MAX_DELAY)
-    return options.number("delay", seconds, least=-MAX_DELAY, most=MAX_DELAY)
+    return options.seconds("delay", delay, least=-MAX_DELAY, most=MAX_DELAY)
 
 
 def _moment(at: object, delay: object) -> datetime | None:

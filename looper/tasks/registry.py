@@ -78,7 +78,7 @@ def task(
         keep_result: Store what it returns, for `task_status`: at most 1,000,000 bytes of JSON.
     """
     retries = Spec(schema.tasks, timezone="UTC", max_attempts=max_attempts, backoff=backoff)
-    seconds = None if timeout is None else options.seconds("timeout", timeout, least=0.001)
+    seconds = options.timeout(timeout)
 
     def mark(function: F) -> F:
         _register(function, name, retries, seconds, keep_result)

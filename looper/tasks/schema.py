@@ -36,6 +36,7 @@ CANCELLED = '{"cancelled":true}'  # the `arguments` of a task that `cancel` has 
 
 _MYSQL = ("mysql", "mariadb")
 _Time = DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *_MYSQL)  # in UTC
+_LongText = Text().with_variant(mysql.MEDIUMTEXT(), *_MYSQL)
 
 
 def declare_tasks(metadata: MetaData, *, flow: bool = False) -> Table:
@@ -69,7 +70,7 @@ def _declare(metadata: MetaData, *, full: bool) -> Table:
     later: list[SchemaItem] = [
         Column("priority", Integer, nullable=False, server_default="0"),
         Column("group_name", exact),
-        Column("result", Text().with_variant(mysql.MEDIUMTEXT(), *_MYSQL)),  # JSON in ASCII
+        Column("result", _LongText),  # JSON in ASCII
         # They show a worker that either is in use. It then makes the indexes that claims need.
         index("priority", "priority", where="priority <> 0"),
         index("group", "group_name", where="group_name IS NOT NULL"),
@@ -80,7 +81,7 @@ def _declare(metadata: MetaData, *, full: bool) -> Table:
         Column("id", BigInteger().with_variant(Integer(), "sqlite"), primary_key=True),
         Column("name", exact, nullable=False),
         # A JSON object in ASCII, which no encoding can refuse, and to which members can be added.
-        Column("arguments", Text().with_variant(mysql.MEDIUMTEXT(), *_MYSQL), nullable=False),
+        Column("arguments", _LongText, nullable=False),
         # See `lock_for`. The ledger ignores a column so named, so clearing it unparks nothing.
         Column("key_lock", String(64)),
         Column("created_at", _Time, nullable=False),

@@ -41,10 +41,7 @@ def pack_call(result: Result) -> str:
     call = {"args": result.args, "kwargs": result.kwargs, "task": task.module_path}
     text = json.dumps(call | {"run_after": _text(task.run_after)})
     if len(text) > arguments.MAX_BYTES:
-        raise ConfigError(
-            f"the arguments of {task.module_path} take over {arguments.MAX_BYTES:,} bytes as "
-            "JSON; store the data, and pass its path or its id"
-        )
+        raise arguments.too_large(task.module_path)
     (text,) = arguments.with_producer([text])
     return text
 

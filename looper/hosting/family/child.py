@@ -200,9 +200,8 @@ class Child:
 
     def _clear_up(self) -> None:
         if self._process.poll() != 0:
-            errands.kill_group(
-                self._process
-            )  # its rows will run again, so nothing of them may be left
+            # Its rows will run again, so nothing of them may be left.
+            errands.kill_group(self._process)
         status = self._process.wait()
         self.tell()
         self._talker.join(1)

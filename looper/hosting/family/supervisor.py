@@ -60,11 +60,12 @@ class Supervisor:
                 from looper.hosting.health.web import listening
 
                 stack.enter_context(listening(self.targets, FamilyScraper(self._family).scrape))
+            systemd = Notifier()  # only the first finds the socket in the environment
             try:
-                self._run(descriptors, Notifier(), on_ready)
+                self._run(descriptors, systemd, on_ready)
             except LooperError:
                 self._stop()
-                self._run(descriptors, Notifier(), on_ready)
+                self._run(descriptors, systemd, on_ready)
                 raise
 
     def _stop(self) -> None:
@@ -91,4 +92,4 @@ class Supervisor:
             for descriptor in descriptors:
                 descriptor.follow()
             with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=min(LONGEST_BLOCK, systemd.watchdog / 4 or 1))
+                self._bell.get(timeout=min(LONGEST_BLOCK, systemd.interval))

@@ -101,7 +101,7 @@ class Hosted(Target):
         if asleep or waiting or control.last_poll != self._poll:
             self._poll, self._moved = control.last_poll, now
         # A Worker's jobs run beside its loop. In any other loop, a long call may be a long job.
-        limit = self.settings.stall_timeout or ("handled" in details and _WORKER_STALL_SECONDS)
+        limit = self.settings.stall_timeout or (is_worker(details) and _WORKER_STALL_SECONDS)
         problems = []
         if limit and now - self._moved > limit:
             problems.append(f"the loop has been stalled for {now - self._moved:.0f} s")
@@ -116,6 +116,11 @@ class Hosted(Target):
         if not self.ready:
             return "starting"
         return "paused" if control.paused else "running"
+
+
+def is_worker(details: Details) -> bool:
+    """Whether these are the details of a looper that delivers rows from a table."""
+    return "handled" in details
 
 
 def resident_memory() -> int | None:

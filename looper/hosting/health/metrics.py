@@ -6,7 +6,7 @@ from typing import NamedTuple
 from prometheus_client import Metric, generate_latest
 
 from looper.control import Details
-from looper.hosting.health.hosted import Target
+from looper.hosting.health.hosted import Target, is_worker
 from looper.hosting.health.report import Report
 from looper.hosting.health.scrapes import Scrape
 
@@ -57,8 +57,8 @@ def _samples(report: Report, table: dict[str, float]) -> Iterator[_Sample]:
         yield from _of_process(process) if process["state"] != "retiring" else ()
     if "table_paused" in details:
         yield _Sample("table_paused", "1 if paused on every host.", details["table_paused"])
-    if "handled" not in details:
-        return  # it is no worker, and has no table
+    if not is_worker(details):
+        return
     for name, (kinds, text) in _COUNTERS.items():
         yield _Sample(name, text, sum(details[kind] for kind in kinds), "counter", "_total")
     for suffix, key in (("_count", "handled"), ("_sum", "handler_seconds")):

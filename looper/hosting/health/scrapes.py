@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from looper import log
-from looper.hosting.health.hosted import Hosted
+from looper.hosting.health.hosted import Hosted, is_worker
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -30,7 +30,7 @@ class Scraper:
         from prometheus_client import REGISTRY
 
         tables = [
-            table.counts() if with_tables and "handled" in hosted.control.details() else {}
+            table.counts() if with_tables and is_worker(hosted.control.details()) else {}
             for hosted, table in self._tables.items()
         ]
         return Scrape(tables, list(REGISTRY.collect()))

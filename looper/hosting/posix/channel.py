@@ -17,7 +17,7 @@ from looper.hosting.health.report import Report
 assert sys.platform != "win32"
 
 _LONGEST_ADDRESS = 100
-_PATIENCE = 3
+PATIENCE = 3
 
 
 class Server:
@@ -59,7 +59,7 @@ class Server:
 
 
 def _answer(client: socket.socket, hosted: Target) -> None:
-    client.settimeout(_PATIENCE)
+    client.settimeout(PATIENCE)
     request = client.recv(16)
     if request == b"pause":
         hosted.pause(True)
@@ -68,7 +68,7 @@ def _answer(client: socket.socket, hosted: Target) -> None:
     client.sendall(hosted.report().dumps())
 
 
-def ask(path: Path, request: str, patience: float = _PATIENCE) -> Report:
+def ask(path: Path, request: str, patience: float = PATIENCE) -> Report:
     """Raises OSError or ValueError if there is no answer."""
     with socket.socket(socket.AF_UNIX) as client:
         client.settimeout(patience)

@@ -22,7 +22,7 @@ assert sys.platform != "win32"
 _SILENT_SECONDS = 5
 
 
-def status(settings: Settings, patience: float = 3) -> Report:
+def status(settings: Settings, patience: float = channel.PATIENCE) -> Report:
     pidfile = registry.locate(settings)
     state: State = "silent"
     problems = ["it does not answer"]

@@ -50,7 +50,7 @@ class Monitor:
 
     def _watch(self) -> None:
         watchdog, stopping = self._systemd.watchdog, False
-        while not self._over.wait(min(0.5, watchdog / 4 or 1)):
+        while not self._over.wait(min(0.5, self._systemd.interval)):
             for descriptor in self._logs:
                 descriptor.follow()
             # An outage is left out: a restart would not cure it.

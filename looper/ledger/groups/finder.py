@@ -72,7 +72,7 @@ class Finder:
         rows = tx.rows(_step_query(sql, stretch), params)
         self._ahead.popleft()
         found = _groups_with_free_rows(rows[:-1])
-        if sum(count for _, _, count, *_ in rows) < _ROWS:
+        if _reached_the_end(rows):
             return found + _groups_with_free_rows(rows[-1:])
         last_id, _, _, *last = rows[-1]
         known = tuple(last[: len(stretch.values) + 1])
@@ -104,10 +104,14 @@ class Finder:
                 rows = tx.rows(query, window | {"limit": _ROWS})
                 found += _groups_with_free_rows(rows)
                 statements += 1
-                if sum(count for _, _, count, *_ in rows) < _ROWS:
+                if _reached_the_end(rows):
                     break
                 saw_all = False
         return found, saw_all, statements
+
+
+def _reached_the_end(rows: Sequence[DriverRow]) -> bool:
+    return bool(sum(count for _, _, count, *_ in rows) < _ROWS)
 
 
 def _groups_with_free_rows(rows: Sequence[DriverRow]) -> list[Group]:
