@@ -27,6 +27,7 @@ from looper.worker.worker import Worker
 _SPARE_AFTER = Backoff(first=180, jitter=0)
 _MAX_CRASHES = 25
 _MINUTE = 62
+_OVER = ("done", "cancelled", "parked", "discarded")
 
 
 class _JobWorker(TaskWorker):
@@ -56,7 +57,7 @@ def main(fields: dict[str, Any]) -> None:
             return  # its row is locked, say: leave it to the spare, rather than spin
     if spare and time.time() >= spare_at:
         return  # the spare has taken over
-    if status and status.state not in ("done", "parked"):
+    if status and status.state not in _OVER:
         at.submit(replace(job, crashes=0), time.time() + (wait if status.run_at else _MINUTE))
     if spare:
         at.cancel(spare)

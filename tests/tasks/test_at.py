@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from sqlalchemy import create_engine, make_url
 
-from looper import AtError, ConfigError, TaskWorker, offload, task, task_status
+from looper import AtError, ConfigError, TaskWorker, cancel, offload, task, task_status
+from looper.tasks.schema import outbox as tasks_outbox
 from tests.support import eventually
 
 # A spool and a pid file that no other atd or test shares, and no mail from the jobs.
@@ -160,6 +161,15 @@ def test_at_is_asked_again_for_each_retry(empty, machine):
     eventually(lambda: not machine.queue())
     status = reaches(empty, machine.offload(empty.url, "work.patient"), "retrying")
     assert -1 < status.run_at.timestamp() - machine.only_waiting_job()[1] < 61
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("dismiss", [cancel, tasks_outbox.discard], ids=["cancel", "discard"])
+def test_at_is_not_asked_again_for_a_task_that_will_not_run(empty, machine, dismiss):
+    assert dismiss(empty.url, machine.offload(empty.url, "work.plain, delay=7200"))
+    machine.hurry(machine.only_waiting_job()[0])
+    eventually(lambda: not machine.queue())
+    assert machine.notes() == []
 
 
 @pytest.mark.parametrize("end", ["commit", "rollback"])
