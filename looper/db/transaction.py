@@ -65,9 +65,7 @@ class Transaction:
         except (self.connection.dialect.loaded_dbapi.Error, asyncio.CancelledError) as error:
             raise_wrapped(self.connection, error)
         except (ValueError, OverflowError) as error:  # some drivers' way to fail on a stored value
-            raise DataError(
-                None, None, ValueError(f"{type(error).__name__} in the driver")
-            ) from None
+            raise _undecodable(error) from None
         return rows
 
     def scalar(self, sql: str, params: Params | None = None) -> Value:
@@ -151,6 +149,13 @@ def raise_wrapped(connection: Connection, error: DriverObject) -> NoReturn:
         connection.invalidate()
     base = dialect.loaded_dbapi.Error
     raise DBAPIError.instance(None, None, error, base, True, lost, dialect) from None
+
+
+def _undecodable(error: Exception) -> DataError:
+    """Without the message, which may quote the value. The traceback still shows who raised it."""
+    # These are sqlite3's own words, by which its dialect knows that one row may be to blame.
+    cause = ValueError(f"Could not decode a value ({type(error).__name__})")
+    return DataError(None, None, cause).with_traceback(error.__traceback__)
 
 
 def escape(sql: str) -> str:

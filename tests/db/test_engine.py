@@ -8,10 +8,10 @@ import sys
 from datetime import datetime
 
 import pytest
-from sqlalchemy import Column, Integer, Text, TypeDecorator, event, make_url, text
+from sqlalchemy import Column, Integer, Text, TypeDecorator, create_engine, event, make_url, text
 from sqlalchemy.orm import DeclarativeBase, Session, sessionmaker, with_loader_criteria
 
-from looper import Outbox, Worker, current_claim, next_for_delivery
+from looper import Counts, Outbox, Worker, current_claim, next_for_delivery
 from tests.relay import Relay
 from tests.support import Mailing, Time, effects, eventually
 from tests.table.support import (
@@ -355,3 +355,16 @@ def test_a_server_that_rounds_floats_does_not_make_a_worker_lose_its_place(db, d
     with Worker(url, "mailings", deliver=lambda row: sent.append(row.id), sleep=600).background():
         eventually(lambda: len(sent) >= 20_000)
     assert sent == list(range(1, 20_001))
+
+
+@pytest.mark.only("sqlite")
+def test_a_row_that_a_converter_of_the_driver_refuses_fails_alone(db, logs, monkeypatch):
+    monkeypatch.setitem(sqlite3.converters, "AMOUNT", int)
+    db.execute("ALTER TABLE mailings ADD total amount DEFAULT 1")
+    db.add(3)
+    db.execute("UPDATE mailings SET total = 'private' WHERE id = 2")
+    engine = create_engine(db.url, connect_args={"detect_types": sqlite3.PARSE_DECLTYPES})
+    assert Worker(engine, "mailings", deliver=id).drain() == Counts(2, failed=1)
+    (failure,) = Outbox("mailings").failed(db.engine)
+    assert failure.key == 2 and "column 'total'" in failure.error
+    assert "private" not in "".join([failure.error, *logs()])
