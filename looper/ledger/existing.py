@@ -71,7 +71,7 @@ def claim_existing(
     if new := [key for key in locked if key not in entries]:
         sql.ops.insert_entries(tx, new, lease | window | {"unreadable": 1})
     # A stale holder may have written `running` since the row was put back. But one with no attempt
-    # spent may have been left so on purpose, by `reset_for_new_version`.
+    # spent may have been left so on purpose, for its new version.
     running = [key for key in afresh + again if entries[key].state == State.RUNNING]
     reset_flags(ledger, tx, [key for key in running if entries[key].attempts or not versioned])
     take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"

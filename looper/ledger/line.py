@@ -13,7 +13,7 @@ from looper.ledger.late import LateRows
 from looper.ledger.ledger import Ledger
 from looper.ledger.scan import Scanner
 from looper.ledger.search import Search
-from looper.ledger.throttle import Streak, Throttle
+from looper.ledger.throttle import Draining, Throttle
 
 _LOCK_PAUSES = (0.002, 0.01, 0.03, 0.06)
 _MOST_WASTED, _LOSS_ROUND_TRIPS = 0.01, 6
@@ -22,30 +22,30 @@ _MOST_WASTED, _LOSS_ROUND_TRIPS = 0.01, 6
 class LineSearch(Search):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger)
-        self._streak = Streak()
-        self._scanner = Scanner(ledger, self._streak)
+        self._draining = Draining()
+        self._scanner = Scanner(ledger, self._draining)
         self._late = LateRows(ledger, self._scanner)
 
     def _fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
-        self._streak.claim_begins(time.monotonic(), self.ledger.clock.distance)
+        self._draining.claim_begins(time.monotonic(), self.ledger.clock.distance)
         exact = self._pass(tx, draft, exact=False)
         if demand.thorough and not (exact or draft.keys or draft.cut_short):
             self._pass(tx, draft, exact=True)
         if demand.thorough and not self.suspects:
             self._outwait_locks(tx, draft)
         self._late.after_claim(tx, draft)
-        self._streak.claim_ends(time.monotonic(), filled=not draft.room.rows)
+        self._draining.claim_ends(time.monotonic(), filled=not draft.room.rows)
 
     def _pass(self, tx: Transaction, draft: Draft, *, exact: bool) -> bool:
         """Returns whether it looked everywhere, which it does if `exact` or if that is cheap."""
         ledger, scanner = self.ledger, self._scanner
-        floor, now = self._streak.floor, math.inf if exact else time.monotonic()
+        floor, now = self._draining.floor, math.inf if exact else time.monotonic()
         from_top = exact or self.starts_from_top
         # A part of the floor, so that a row of a higher level starts within all of it.
         restart = scanner.has_lanes and scanner.returns.first_lane.next_run(floor / 5) <= now
         with_retries = self.retries.throttle.next_run(floor) <= now
         with_spelling = self.spelling.check(tx, now, floor)
-        with_clock = exact or not self._streak.begun
+        with_clock = exact or not self._draining.begun
         self._now = ledger.clock.now(tx, within=0 if with_clock else max(floor, 0.1))
         params = ledger.window(tx, self._now) | draft.lease(ledger)
         if with_retries:
@@ -109,7 +109,7 @@ class LineSearch(Search):
         draft.size += page.size
         taken = Taken(keys)
         if page.won < len(page.keys):
-            self._streak.end()  # with rivals about, what was read ahead goes stale at once
+            self._draining.end()  # with rivals about, what was read ahead goes stale at once
             taken = claim_contested(self.ledger, tx, draft, keys, self.suspects)
         elif page.won < len(keys):
             taken = claim_existing(self.ledger, tx, draft, keys, self.suspects)
@@ -142,7 +142,7 @@ class LineSearch(Search):
     @property
     def starts_from_top(self) -> bool:
         # Later, if that would throw away what was read ahead.
-        floor = self._streak.floor * (2 if self._scanner.has_read_ahead else 1)
+        floor = self._draining.floor * (2 if self._scanner.has_read_ahead else 1)
         return self.top.next_run(floor) <= time.monotonic()
 
     def rewind(self) -> None:

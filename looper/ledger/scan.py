@@ -17,7 +17,7 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.position import Position
 from looper.ledger.returns import Pass, Returns
 from looper.ledger.sql import Sql
-from looper.ledger.throttle import Streak
+from looper.ledger.throttle import Draining
 from looper.table.groups import EVERY_GROUP, Pin
 
 _SORTED_AHEAD = 20_000
@@ -30,8 +30,8 @@ class Scanner:
         exhausted: This claim has seen every free row.
     """
 
-    def __init__(self, ledger: Ledger, streak: Streak, group: Pin = EVERY_GROUP) -> None:
-        self._ledger, self._streak, self._group = ledger, streak, group
+    def __init__(self, ledger: Ledger, draining: Draining, group: Pin = EVERY_GROUP) -> None:
+        self._ledger, self._draining, self._group = ledger, draining, group
         self.returns = Returns(ledger.spec.lease / 2)
         self.exhausted = self._sorting = False
         self._lookahead: deque[Candidate] = deque()
@@ -76,7 +76,7 @@ class Scanner:
             self.rewind()
         elif from_first_lane:
             self._restart()
-        elif not (self._lanes.first.sorts or self._streak.lookahead):
+        elif not (self._lanes.first.sorts or self._draining.lookahead):
             self._lookahead.clear()
         for position in self._positions.values():
             position.resume()
@@ -93,7 +93,7 @@ class Scanner:
 
     def claim_page(self, tx: Transaction, sql: Sql, params: Params, room: Room) -> Page:
         """Give entries to the next candidates, as far as there is room."""
-        worthwhile = sql.ops.lookahead_pays and room.rows < self._streak.lookahead
+        worthwhile = sql.ops.lookahead_pays and room.rows < self._draining.lookahead
         if self._lookahead or worthwhile or self._lane(tx, sql, room.rows).overflows(room.rows):
             candidates = fitting(self.head(tx, sql, params, room.rows), room)
             page = sql.ops.claim_candidates(tx, candidates, params)
@@ -111,11 +111,11 @@ class Scanner:
         """Up to `count` of the next candidates, which stay the next until they are `passed`."""
         while not (self._lookahead or self.exhausted):
             lane = self._lane(tx, sql, count)
-            limit = _SORTED_AHEAD if lane.sorts else max(count, self._streak.lookahead)
+            limit = _SORTED_AHEAD if lane.sorts else max(count, self._draining.lookahead)
             began = time.monotonic()
             found = sql.ops.find(tx, self._scan(sql), params | self._lane_params(limit))
             self._note_cost(began, found=bool(found))
-            singly = count == 1 < limit and len(found) <= self._streak.lookahead
+            singly = count == 1 < limit and len(found) <= self._draining.lookahead
             self._lookahead += sql.ops.read_ahead(tx, found) if singly else found
             self._read_all = len(found) < limit
             if not found:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-_STREAK_CLAIMS, _STREAK_GAP = 32, 0.02
+_CLAIMS_BEFORE_LOOKAHEAD, _LONGEST_GAP = 32, 0.02
 _GAP_ROUND_TRIPS, _FLOOR_ROUND_TRIPS = 5, 50
 _LOOKAHEAD_ROWS, _LOOKAHEAD_SECONDS = 100, 0.1
 
@@ -58,7 +58,7 @@ class Throttle:
             self._wanted_at = math.inf
 
 
-class Streak:
+class Draining:
     """Notices someone who drains a backlog, and needn't start over for each claim."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Streak:
         self._distance = 0.0
 
     def claim_begins(self, now: float, distance: float = 0) -> None:
-        longest_gap = _STREAK_GAP + _GAP_ROUND_TRIPS * distance
+        longest_gap = _LONGEST_GAP + _GAP_ROUND_TRIPS * distance
         self._length = self._length + 1 if now - self._filled_at <= longest_gap else 0
         self._distance = distance
 
@@ -84,7 +84,7 @@ class Streak:
     @property
     def lookahead(self) -> int:
         """How many candidates to read at once."""
-        return _LOOKAHEAD_ROWS if self._length > _STREAK_CLAIMS else 0
+        return _LOOKAHEAD_ROWS if self._length > _CLAIMS_BEFORE_LOOKAHEAD else 0
 
     @property
     def floor(self) -> float:

@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from looper import log
 from looper.db.errors import ErrorKind, is_disconnect
 from looper.db.transaction import Transaction
-from looper.db.types import Key, Value
+from looper.db.types import Key
 from looper.ledger.ledger import Ledger
 
 
@@ -30,27 +30,6 @@ def reset_flags(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
             fix=f"the database refused to set {ledger.spec.mark} from running back to pending; "
             "allow that, or have the handler send a row that it finds at running",
         )
-
-
-def reset_for_new_version(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> None:
-    """The same for delivered rows whose `version` has changed, unless any write changes that.
-
-    There the handler's own write of `running` makes a new version, so a row that was pending again
-    would be sent for ever.
-    """
-    sql, table = ledger.sql, ledger.target.table
-    if not keys or table.version is None or table.is_rewritten(table.version):
-        return
-    query = f"SELECT {sql.ops.select_keys}, {sql.identity.stamp} FROM {sql.ops.rows_by_key}"
-
-    def versions() -> dict[Key, Value]:
-        return dict(sql.keys.fold(tx.rows(query, sql.keys.bind(keys))))
-
-    before = versions()
-    tx.count("SAVEPOINT looper_trial")  # only a trial shows what a trigger does
-    reset_flags(ledger, tx, keys)
-    if versions() != before:
-        tx.count("ROLLBACK TO SAVEPOINT looper_trial")
 
 
 def _reset(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> list[Key]:

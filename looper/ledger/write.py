@@ -21,7 +21,7 @@ from looper.ledger.outcome import Hold, Kind, Outcome
 from looper.ledger.schema import PARKED, STRANDED, pack_error
 from looper.ledger.sequence import Succession
 from looper.ledger.sql import STOPPED, State
-from looper.ledger.unfinished import reset_flags, reset_for_new_version
+from looper.ledger.unfinished import reset_flags
 
 _LEAST_DELAY = 0.1
 AMBIGUOUS = (
@@ -153,7 +153,6 @@ class _Plan:
         self._marks: list[Key] = []
         self._failed: list[Key] = []
         self._unfinished: list[Key] = []
-        self._new_versions: list[Key] = []
         self._forgotten: list[Key] = []
         self._waits: list[Wait] = []
         self._noted: list[Key] = []
@@ -208,7 +207,9 @@ class _Plan:
             until = max(until, schedule.instant(entry.position))
         self._waits.append(Wait(entry.key, until, 0, 0, 0, None))
         self._noted.append(entry.key)
-        (self._new_versions if new_version else self._unfinished).append(entry.key)
+        # Its own write of `running` may have made the new version, and would then do so for ever.
+        if not new_version:
+            self._unfinished.append(entry.key)
 
     def _reset_flag(self, entry: Entry) -> None:
         if entry.state == State.RUNNING:
@@ -279,7 +280,6 @@ class _Plan:
         if ledger.target.mark.fail:
             self._write_rows(sql.ops.update_rows(ledger.target.mark.fail), self._failed)
         reset_flags(ledger, tx, self._unfinished)
-        reset_for_new_version(ledger, tx, self._new_versions)
         if self._forgotten and not deletes:
             sql.ops.delete_entries(tx, self._forgotten)
         if self._waits:

@@ -61,11 +61,17 @@ def test_an_objects_state_is_the_one_that_inspect_gives():
 
 
 @on_one_database
-def test_attaching_a_lazy_row_begins_no_transaction(db):
-    db.add()
-    with next_for_delivery(db.engine, LazyMailing)[0] as row:
-        assert not inspect(row).session.in_transaction()
-        assert row.body == "hi" and inspect(row).session.in_transaction()
+def test_a_lazy_rows_session_is_set_up_only_when_it_is_used(db):
+    db.add(2)
+    unused, used = next_for_delivery(db.engine, LazyMailing, limit=2)
+    with unused as row:
+        assert inspect(row).persistent and inspect(row).session.dormant
+    assert inspect(row).detached
+    with used as row:
+        session = inspect(row).session
+        session.autoflush = False
+        assert row.body == "hi" and not session.dormant
+        assert row in session and session.get(LazyMailing, 2) is row and not session.autoflush
 
 
 @pytest.mark.only("postgresql", "mariadb")

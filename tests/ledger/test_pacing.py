@@ -6,7 +6,7 @@ import pytest
 
 from looper.db.dialects.base.ops import OVERSIZE, Candidate, Oversize, Room, fitting
 from looper.ledger.retries import in_line
-from looper.ledger.throttle import Streak, Throttle
+from looper.ledger.throttle import Draining, Throttle
 
 
 def after(*costs, round_trip=0):
@@ -49,13 +49,24 @@ def test_a_chore_rests_while_nothing_is_written():
 
 
 def test_only_an_unbroken_run_of_full_claims_reads_ahead():
-    streak = Streak()
+    draining = Draining()
     for n in range(40):
-        streak.claim_begins(n / 1000)
-        streak.claim_ends(n / 1000, filled=True)
-    assert streak.lookahead
-    streak.claim_begins(1)
-    assert not streak.lookahead
+        draining.claim_begins(n / 1000)
+        draining.claim_ends(n / 1000, filled=True)
+    assert draining.lookahead
+    draining.claim_begins(1)
+    assert not draining.lookahead
+
+
+def test_far_from_the_database_a_drain_allows_for_the_way_and_spaces_out_its_chores():
+    near, far = Draining(), Draining()
+    for each, distance in ((near, 0), (far, 0.04)):
+        each.claim_ends(0, filled=True)
+        each.claim_begins(0.1, distance)
+    assert (near.begun, near.floor, far.begun, far.floor) == (False, 0, True, 2)
+    far.claim_ends(0.2, filled=False)
+    far.claim_begins(0.3, 0.04)
+    assert far.floor == 0
 
 
 def candidates(**positions):

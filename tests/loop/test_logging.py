@@ -7,7 +7,7 @@ import traceback
 import pytest
 from sqlalchemy import text
 
-from looper import Looper, Outbox, Worker, current_claim
+from looper import Looper, Outbox, Worker, current_claim, log
 from tests.support import mailings
 
 FAILS = """
@@ -90,3 +90,15 @@ def test_a_line_break_in_an_error_cannot_forge_a_log_line(spawn, name):
     lines = spawn(script).ends().splitlines()
     assert any("FORGED" in line for line in lines)
     assert not any(line.startswith("FORGED") for line in lines)
+
+
+def test_failures_along_different_paths_each_get_their_own_traceback():
+    def send(way):
+        if way:
+            raise OSError(f"one way, {way}")
+        raise OSError(f"another way, {way}")
+
+    for way in (0, 1, 0, 2):
+        with pytest.raises(OSError) as caught:
+            send(way)
+        assert log.trace(caught.value) == "".join(traceback.format_exception(caught.value)).rstrip()

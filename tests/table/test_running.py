@@ -70,13 +70,13 @@ def on_update(db, *, sqlite, postgresql, mariadb):
 
 
 @pytest.mark.parametrize("earlier_attempts", [0, 1])
-@pytest.mark.parametrize("ending", ["fails", "postpones", "releases", "edited"])
+@pytest.mark.parametrize("ending", ["fails", "postpones", "releases"])
 def test_a_row_that_is_to_run_again_is_pending_again(mails, ending, earlier_attempts):
     box = outbox(version="revision")
     for _ in range(earlier_attempts):
         next_for_delivery(mails.engine, box)[0].fail("down")
     with next_for_delivery(mails.engine, box)[0]:
-        update(mails, "mails", 1, status="sending", revision=int(ending == "edited"))
+        update(mails, "mails", 1, status="sending")
         if ending == "fails":
             current_claim().fail("down")
         elif ending == "postpones":
@@ -159,6 +159,19 @@ def test_a_version_that_every_write_changes_does_not_have_a_row_sent_for_ever(ma
         mariadb="SET NEW.revision = OLD.revision + 1",
     )
     assert really_sent(mails, outbox(version="revision")) == [1]
+
+
+def test_a_handler_that_changes_the_version_as_it_takes_its_row_sends_it_once(mails):
+    take = "UPDATE mails SET status = 'sending', revision = revision + 1 WHERE status <> 'sending'"
+    sent = []
+
+    def deliver(row):
+        with mails.engine.begin() as connection:
+            sent.extend([row.id] * connection.execute(text(take)).rowcount)
+
+    with Worker(mails.engine, outbox(version="revision"), deliver=deliver, sleep=0.02).background():
+        eventually(lambda: statuses(mails) == ["sent"] or len(sent) > 1)
+    assert sent == [1]
 
 
 def test_a_row_that_may_not_be_pending_again_is_retried_and_holds_up_no_other(mails, logs):

@@ -1,8 +1,10 @@
 """How many rows a worker claims, with no database and no clock."""
 
 import math
+from dataclasses import replace
 
-from looper.worker.pacing import Rate
+from looper.delivery.leases import FRESH_SECONDS
+from looper.worker.pacing import Contention, Rate
 from looper.worker.sizing import BATCH, MAX_BYTES, Ahead, Load, demand
 
 
@@ -55,3 +57,45 @@ def test_a_rate_spreads_rows_out_and_saves_up_for_no_burst():
 def test_a_worker_that_can_record_only_small_sets_lets_few_rows_wait():
     assert not Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0).is_behind()
     assert Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0, set_size=20).is_behind()
+
+
+def grown(seconds_each, slots=1, **measured):
+    ahead = Ahead(**measured)
+    for _ in range(20):
+        ahead = ahead.after_handlers(slots, seconds_each)
+    return ahead
+
+
+def test_batches_grow_with_the_distance_to_the_database_up_to_a_limit():
+    rows = [grown(1e-6, distance=each).rows for each in (0.0002, 0.003, 0.04, 10)]
+    assert rows == [BATCH, 2 * BATCH, 10 * BATCH, 10 * BATCH]
+    assert grown(1e-6, distance=10).bytes == 4 * MAX_BYTES
+
+
+def test_no_batch_is_more_than_the_slots_can_start_while_it_is_fresh():
+    ahead = grown(0.01, slots=50, distance=10)
+    assert 150 < ahead.rows < 50 / 0.01 * FRESH_SECONDS
+    assert demand(load(unrecorded=2 * BATCH), ahead) == 0
+
+
+def test_claims_overlap_only_if_one_takes_about_as_long_as_its_rows():
+    assert not grown(0.01, slots=50, claim_seconds=0.002).overlaps
+    assert grown(0.01, slots=50, claim_seconds=0.03).overlaps
+    assert not Ahead(claim_seconds=1).after_handlers(slots=1, seconds_each=1e-6).overlaps
+
+
+def test_rows_on_their_way_count_as_queued():
+    ahead = Ahead(rows=100, pace=100 / 0.03)
+    coming = [replace(load(busy=4), coming=n) for n in (51, 50)]
+    assert [demand(each, ahead) for each in coming] == [0, 100]
+
+
+def test_a_worker_that_gives_way_again_at_once_stays_away_longer():
+    contention = Contention(sleep=0.5)
+    assert contention.wait(0) == 0
+    contention.gave_way(0)
+    assert 0.3 <= contention.wait(0) <= 0.5
+    contention.gave_way(0.5)
+    assert 1.2 <= contention.wait(0.5) <= 2
+    contention.gave_way(60)
+    assert contention.wait(60) <= 0.5

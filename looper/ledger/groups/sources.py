@@ -16,7 +16,7 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.retries import Retries, in_line
 from looper.ledger.scan import Scanner
 from looper.ledger.sql import Sql
-from looper.ledger.throttle import Streak, Throttle
+from looper.ledger.throttle import Draining, Throttle
 from looper.table.marks import NEVER
 
 _SLOW_SECONDS, _SLOW_SECONDS_A_ROW = 0.005, 0.00002
@@ -135,7 +135,7 @@ class Sources:
         self, tx: Transaction, sql: Sql, group: Group, count: int, window: Params
     ) -> list[Candidate]:
         pin = sql.target.table.grouping.pin(group.values)
-        scanner = self._deep[group.id] or Scanner(self._ledger, Streak(), pin)
+        scanner = self._deep[group.id] or Scanner(self._ledger, Draining(), pin)
         self._deep[group.id], returns, now = scanner, scanner.returns, time.monotonic()
         scanner.begin(
             from_top=self.exact or returns.top.next_run() <= now,

@@ -1,0 +1,65 @@
+"""JSON is parsed as each row starts, and a handler gets what SQLAlchemy would have given it."""
+
+import functools
+import json
+import time
+from decimal import Decimal
+
+import pytest
+from sqlalchemy import JSON, Column, Integer, MetaData, Table, insert, select
+from sqlalchemy.dialects.postgresql import JSONB
+
+from looper import Outbox, Worker, next_for_delivery
+from looper.delivery.leases import FRESH_SECONDS
+from tests.support import Time, utc
+from tests.table.support import engine_for
+
+VALUES = [{"é": ["☃", 1.5, 10**15, None]}, "text", "", 7, 0, False, [], JSON.NULL]
+
+
+@pytest.fixture
+def events(empty):
+    table = Table(
+        "events",
+        MetaData(),
+        Column("id", Integer, primary_key=True),
+        Column("body", JSON),
+        Column(
+            "extra", JSON(none_as_null=True).with_variant(JSONB(none_as_null=True), "postgresql")
+        ),
+        Column("scheduled_at", Time),
+        Column("delivered_at", Time),
+    )
+    table.create(empty.engine)
+    rows = [{"body": value, "extra": None, "scheduled_at": utc(-5)} for value in VALUES]
+    rows[0]["extra"] = VALUES[0]
+    empty.execute(insert(table), rows)
+    return table
+
+
+@pytest.mark.parametrize("parse", [None, functools.partial(json.loads, parse_float=Decimal)])
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_row_is_as_sqlalchemy_gives_it(empty, events, parse, waits):
+    with engine_for(empty.url, **({"json_deserializer": parse} if parse else {})) as engine:
+        with engine.connect() as connection:
+            expected = connection.execute(select(events).order_by(events.c.id)).all()
+        claims, rows = next_for_delivery(engine, Outbox(events, timezone="UTC"), limit=20), []
+        time.sleep(FRESH_SECONDS * waits)
+        for claim in claims:
+            with claim as row:
+                rows.append(row)
+    assert repr(rows) == repr(expected) and ("Decimal" in repr(rows)) == bool(parse)
+
+
+def test_a_value_that_cannot_be_parsed_fails_its_row_alone_and_is_not_quoted(empty, events):
+    def parse(text):
+        if "text" in str(text):
+            raise ValueError(f"secret {text}")
+        return json.loads(text)
+
+    outbox, sent = Outbox(events, timezone="UTC"), []
+    with engine_for(empty.url, json_deserializer=parse) as engine:
+        Worker(engine, outbox, deliver=lambda row: sent.append(row.id)).drain()
+    (failure,) = outbox.failed(empty.engine)
+    assert (sent, failure.key) == ([1, *range(3, len(VALUES) + 1)], 2)
+    assert "column 'body'" in failure.error and "secret text" not in failure.error
