@@ -128,11 +128,24 @@ class StatusRow(Row):
             if not self.token:
                 self.park()
         someone_elses = self.status == "sending" and self.seen is None
-        return self.status != "failed" and not someone_elses and super().poll(now)
+        if self.status == "failed" or someone_elses or not super().poll(now):
+            return False
+        self.reset_flag()
+        return True
+
+    def expire(self, now):
+        was_held = self.token
+        super().expire(now)
+        if was_held and not self.token:
+            self.reset_flag()
+
+    def reset_flag(self):
+        self.status = "queued" if self.status == "sending" else self.status
 
     def settle(self, how, now):
         if self.status != "failed":
             super().settle(how, now)
+            self.reset_flag()
         elif how == "release":
             self.forget()
         else:
