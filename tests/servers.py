@@ -68,6 +68,8 @@ def admin_engine(url):
 class Server:
     """`durable` leaves fsync on. Without it, a commit still survives a kill of the server."""
 
+    address = "127.0.0.1"
+
     def __init__(self, durable=False):
         self.durable = durable
         self.find_programs()
@@ -153,7 +155,7 @@ class PostgreSQL(Server):
 
     def command(self):
         settings = [
-            "listen_addresses=127.0.0.1",
+            f"listen_addresses={self.address}",
             "unix_socket_directories=",
             "max_connections=300",
             # Not UTC, so that code which assumes it fails.
@@ -163,7 +165,7 @@ class PostgreSQL(Server):
         return [self.postgres, "-D", "data", "-p", str(self.port), *(f"-c{s}" for s in settings)]
 
     def url(self, database="postgres"):
-        return f"postgresql+psycopg://postgres@127.0.0.1:{self.port}/{database}"
+        return f"postgresql+psycopg://postgres@{self.address}:{self.port}/{database}"
 
     def drop_database(self, name):
         # WITH (FORCE) would do this, but PostgreSQL 12 lacks it.
@@ -177,16 +179,22 @@ class PostgreSQL(Server):
         """Start a streaming replica, which has every commit that a client is told of."""
         replica = copy.copy(self)
         replica.make_home()
-        source = ["--host=127.0.0.1", f"--port={self.port}", "--username=postgres"]
-        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
-        replica.run(self.find("pg_basebackup"), "--pgdata=data", *source, *options)
+        replica.copy_from(self)
         replica.start()
+        self.wait_for_replica_at_commits()
+        return replica
+
+    def copy_from(self, primary):
+        source = [f"--host={primary.address}", f"--port={primary.port}", "--username=postgres"]
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        self.run(self.find("pg_basebackup"), "--pgdata=data", *source, *options)
+
+    def wait_for_replica_at_commits(self):
         self.admin("ALTER SYSTEM SET synchronous_standby_names = '*'", "SELECT pg_reload_conf()")
         state = "SELECT sync_state FROM pg_stat_replication WHERE application_name = 'walreceiver'"
         eventually(lambda: self.admin(state) == [("sync",)])
         # This commit waits for the replica, and so for all those that came before it.
         self.admin("COMMENT ON DATABASE postgres IS 'replicated'")
-        return replica
 
     def give_way_to(self, replica):
         """Crash for good. This object then stands for the replica, which is yet to be promoted."""
@@ -218,14 +226,14 @@ class MariaDB(Server):
     def command(self):
         return [
             *(self.daemon, "--no-defaults", f"--datadir={self.home}/data", f"--port={self.port}"),
-            *("--bind-address=127.0.0.1", f"--socket={self.home}/socket", "--skip-name-resolve"),
-            *(f"--tmpdir={self.home}", self.without_tls),
+            *(f"--bind-address={self.address}", f"--socket={self.home}/socket"),
+            *("--skip-name-resolve", f"--tmpdir={self.home}", self.without_tls),
             *("--max-connections=300", "--default-time-zone=+05:30"),
             f"--innodb-flush-log-at-trx-commit={1 if self.durable else 2}",
         ]
 
     def url(self, database="mysql"):
-        return f"mysql+pymysql://root@127.0.0.1:{self.port}/{database}"
+        return f"mysql+pymysql://root@{self.address}:{self.port}/{database}"
 
 
 class MySQL(MariaDB):

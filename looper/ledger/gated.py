@@ -57,6 +57,8 @@ class GatedSearch(Search):
         admission, paced = draft.admission, allowance.is_paced()
         admission.closed = not allowance.rows()
         self._upkeep.needed |= bool(draft.keys)
+        if draft.keys:
+            self.gate.store.stamp_gates(tx)
         if draft.keys and self.gate.tolerance < math.inf:
             calls = {key: admission.groups.get(key, "") for key in draft.keys}
             if demand.capacity.rows_in_call > 1:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from sqlalchemy import Connection, Engine, create_engine, event
-from sqlalchemy.exc import DisconnectionError
+from sqlalchemy.exc import DBAPIError, DisconnectionError
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from looper.db import scope
@@ -22,6 +22,7 @@ from looper.db.types import DriverObject
 T = TypeVar("T")
 
 _TRUSTED_SECONDS = 1
+_RETRIES = 10
 
 
 def transaction_on(connection: Connection) -> Transaction:
@@ -38,6 +39,16 @@ def commit(engine: Engine, work: Callable[[Connection], T], as_one: bool) -> T:
     if single_connection(engine.url):
         # Its one connection may be inside the application's transaction.
         return BorrowedConnection(engine).run(lambda tx: work(tx.connection))
+    for _ in range(_RETRIES):
+        try:
+            return _commit_once(engine, work, as_one)
+        except DBAPIError as error:
+            if not dialect_for(engine).tasks.lost_a_race(error):
+                raise
+    return _commit_once(engine, work, as_one)
+
+
+def _commit_once(engine: Engine, work: Callable[[Connection], T], as_one: bool) -> T:
     surroundings = scope.current()
     with engine.connect() as connection:
         if as_one:

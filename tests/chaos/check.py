@@ -15,6 +15,7 @@ OUTAGES = {"restart", "read-only", "promotion"}
 
 @dataclass
 class Run:
+    key: int
     process: int  # its seat's count of starts. A supervisor's children share one
     pid: int
     start: float
@@ -31,9 +32,14 @@ class Fault:
     start: float
     end: float = math.inf
     pid: int | None = None  # if it reached only one of a supervisor's children
+    key: int | None = None  # if it reached only one row
 
     def reached(self, run):
-        return self.process in (None, run.process) and self.pid in (None, run.pid)
+        return (
+            self.process in (None, run.process)
+            and self.pid in (None, run.pid)
+            and self.key in (None, run.key)
+        )
 
 
 def read_runs(folder):
@@ -43,7 +49,8 @@ def read_runs(folder):
         for line in path.read_text().splitlines():
             event, key, moment, group = line.split()
             if event == "start":
-                running.setdefault(key, []).append(run := Run(process, pid, float(moment), group))
+                run = Run(int(key), process, pid, float(moment), group)
+                running.setdefault(key, []).append(run)
                 runs[int(key)].append(run)
             elif event == "alive":
                 running[key][0].seen_alive = float(moment)
@@ -80,6 +87,8 @@ def explain(first, second, body, edit, faults):
         return None
     if body == "effect" and during(OUTAGES | {"drop", "silence"}, first.start, second.start):
         return "its session's transaction was lost in an outage"
+    if body == "effect" and during({"conflict"}, first.start, second.start):
+        return "its session's transaction lost a conflict with another node"
     if edit == "postpone":
         return "moved to a future time in flight"
     return None
@@ -108,8 +117,11 @@ def check(db, shape, folder, bodies, edits, faults):
         for first, second in pairwise(its):
             if first.result == "fail" and first.end <= second.start:
                 continue
-            # A stale holder that thaws may start a row that it had read just before it froze.
-            reason = explain(first, second, body, edit, faults) or _thawed(second, first, faults)
+            reason = (
+                _unreplicated(first, second, faults)
+                or explain(first, second, body, edit, faults)
+                or _thawed(second, first, faults)
+            )
             repeats[reason] += 1
             if reason is None:
                 broken.append(f"row {key} ({body}) ran again with no cause: {first}, {second}")
@@ -121,7 +133,21 @@ def _ended(run, fault):
     return fault.kind in kinds and fault.reached(run) and fault.end >= run.start
 
 
+def _unreplicated(first, second, faults):
+    """The causes that only a failover to an asynchronous replica has."""
+    for fault in faults:
+        if fault.kind == "unreplicated":
+            if first.start <= fault.end and fault.start <= first.end + UNRECORDED_SECONDS:
+                return "its claim or its mark had not reached the replica"
+        elif fault.kind == "old primary" and any(
+            fault.reached(run) and fault.start <= run.start <= fault.end for run in (first, second)
+        ):
+            return "a worker had stayed with the old primary"
+    return None
+
+
 def _thawed(second, first, faults):
+    """A stale holder that thaws may start a row that it had read just before it froze."""
     for fault in faults:
         covers = fault.start <= first.start and 0 <= second.start - fault.end < 1
         if fault.kind == "freeze" and fault.process == second.process and covers:

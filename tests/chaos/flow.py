@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from tests.chaos.check import read_runs
 
-CUT_OFF = ("freeze", "long silence")  # past the lease, so that promise 2 no longer holds
+# Past the lease, or from the database that goes on, so that promise 2 no longer holds.
+CUT_OFF = ("freeze", "long silence", "unreplicated", "old primary")
 
 
 def check_flow(shape, folder, edits, faults):
@@ -33,7 +34,7 @@ def _is_stale(run, faults):
     """Whether its process was cut off while it ran, or just before."""
     return any(
         fault.kind in CUT_OFF
-        and fault.process == run.process
+        and fault.reached(run)
         and fault.start <= run.end
         and run.start <= fault.end + 1
         for fault in faults

@@ -93,12 +93,16 @@ class Chaos:
             for seat in self.seats:
                 seat.close()
             (self.folder / "faults").write_text("\n".join(map(str, self.faults)))
+        broken, repeats = self.judge()
+        (self.folder / "broken").write_text("\n".join(broken))
+        return broken, repeats
+
+    def judge(self):
         broken, repeats = check(
             self.db, self.shape, self.folder, self.bodies, self.edits, self.faults
         )
         if self.shape.flow:
             broken += check_flow(self.shape, self.folder, self.edits, self.faults)
-        (self.folder / "broken").write_text("\n".join(broken))
         return broken, repeats
 
     def delivered(self):

@@ -2,6 +2,7 @@
 
 from looper.delivery import attempt, leases, session
 from looper.ledger import write
+from looper.ledger.flow.store import Store
 from looper.ledger.flow.usage import Usage
 from looper.ledger.outcome import DELIVERED
 
@@ -47,6 +48,11 @@ def limits():
     """Each worker takes the limits to be its own."""
     running = Usage.running
     Usage.running = lambda usage, group=None, with_own=True: with_own and running(usage, group)
+
+
+def gates():
+    """On Galera, the gates are only locked, as is enough on one server."""
+    Store.stamp_gates = lambda *_: None
 
 
 def turns():

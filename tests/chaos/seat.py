@@ -19,9 +19,11 @@ def supervisors_events(log):
 
 
 class Seat:
+    """With a `delay` of None, the worker connects with no relay."""
+
     def __init__(self, chaos, style, url, delay):
         self.chaos, self.style = chaos, style
-        self.relay = Relay(url, delay) if chaos.db.server else None
+        self.relay = Relay(url, delay) if chaos.db.server and delay is not None else None
         self.url = self.relay.url if self.relay else url
         self.busy = threading.Lock()  # with a fault, or with long rows
         self.start()

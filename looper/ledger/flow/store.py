@@ -1,6 +1,7 @@
 """The rows of `looper_flow`."""
 
 import enum
+import secrets
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ TALLY_SECONDS = 120  # how long a tally is kept
 class Kind(enum.StrEnum):
     """What a row says. Its name is a ledger's, or that of a shared limit."""
 
-    GATE = "gate"  # locked by whoever decides what may start
+    GATE = "gate"  # locked by whoever decides what may start; the note means nothing
     MEMBER = "member"  # the ledger `item` shares this limit; the note is its grace
     WAITS = "waits"  # that ledger is short of its share; the note says since when
     TERMS = "terms"  # some worker takes the limit to be `item`
@@ -58,6 +59,15 @@ class Store:
         query = f"SELECT name {self._rows([Kind.GATE])} ORDER BY name"
         if self._sql.flow_ops.lock_gates(tx, query, self._names.bind(self.names)) < len(self.names):
             self.extend(tx, [FlowRow(name, Kind.GATE, "", FOR_EVER) for name in self.names])
+
+    def stamp_gates(self, tx: Transaction) -> None:
+        """Have a claim fail to commit if one on another server has passed the gates meanwhile.
+
+        A cluster compares only what transactions have changed, so the note must be a new one.
+        """
+        if self._sql.flow_ops.locks_are_local(tx):
+            note = secrets.token_hex(8)
+            self.extend(tx, [FlowRow(name, Kind.GATE, "", FOR_EVER, note) for name in self.names])
 
     def read(
         self,

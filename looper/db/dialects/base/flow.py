@@ -92,6 +92,10 @@ class FlowOps:
         tx.write()
         return len(tx.rows(f"{query} FOR UPDATE", params))
 
+    def locks_are_local(self, tx: Transaction) -> bool:
+        """Whether other servers take writes too, and know nothing of this one's locks."""
+        return False
+
     def extend_query(self, flow: str) -> str:
         """Inserts a row of `looper_flow` or, if that would end later, updates it."""
         return (

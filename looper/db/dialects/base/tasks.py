@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Engine, literal_column, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import TypeEngine
 
 from looper.db import internals
@@ -133,6 +134,10 @@ class TaskOps(abc.ABC):
     @abc.abstractmethod
     def has_begun(self, connection: Connection) -> bool:
         """Whether the database has a transaction open, whatever SQLAlchemy thinks."""
+
+    def lost_a_race(self, error: DBAPIError) -> bool:
+        """Whether the transaction was undone for another's sake, and can be run again at once."""
+        return False
 
     def survives_errors(self, connection: Connection) -> bool:
         """Whether the connection can go on after a statement has failed."""

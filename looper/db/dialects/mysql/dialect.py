@@ -1,9 +1,10 @@
 """Connections to MariaDB and MySQL, and their errors."""
 
+import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
@@ -11,7 +12,8 @@ from sqlalchemy import Connection, Enum, String
 from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 
 from looper.db.dialects.base.dialect import Dialect
-from looper.db.dialects.mysql.catalog import MySQLCatalog, error_code
+from looper.db.dialects.mysql import galera
+from looper.db.dialects.mysql.catalog import DEADLOCK, MySQLCatalog, error_code
 from looper.db.dialects.mysql.flow import MariaDBFlowOps, MySQLFlowOps
 from looper.db.dialects.mysql.ops import MariaDBOps, MySQLKeys, MySQLOps
 from looper.db.dialects.mysql.tasks import MariaDBTasks, MySQLTasks
@@ -28,6 +30,7 @@ _KINDS = {
     **dict.fromkeys([3819, 4025], ErrorKind.REFUSED),
     **dict.fromkeys([1044, 1045, 1049, 1142, 1143, 1267, 1305, 1698], ErrorKind.MISTAKE),
 }
+_NO_SUCH_SAVEPOINT = 1305
 
 
 class MySQL(Dialect):
@@ -53,7 +56,7 @@ class MySQL(Dialect):
     def configure(self, connection: Connection, patience: float) -> bool:
         self._check_driver(connection)
         self.adopt(connection)
-        settings = self._own_settings(math.ceil(patience))
+        settings = self._own_settings(connection, math.ceil(patience))
         driver_of(connection).autocommit(False)
         cursor = cursor_of(connection)
         # REPEATABLE READ would lock the gaps between rows, and block the application's inserts.
@@ -75,7 +78,7 @@ class MySQL(Dialect):
                     "run: pip install -U 'pymysql[rsa]'"
                 )
 
-    def _own_settings(self, idle_seconds: int) -> str:
+    def _own_settings(self, connection: Connection, idle_seconds: int) -> str:
         """The idle limit frees the locks of a frozen or cut-off worker."""
         self.require("MySQL", (8, 0, 1))
         # A sort fails unless fifteen whole rows fit in its buffer, which grows only as needed.
@@ -95,6 +98,8 @@ class MySQL(Dialect):
         return int(owner.fileno())
 
     def error_kind(self, error: DBAPIError) -> ErrorKind:
+        if error_code(error) == _NO_SUCH_SAVEPOINT and _follows_deadlock(error):
+            return ErrorKind.BUSY
         if kind := _KINDS.get(error_code(error)):
             return kind
         if isinstance(error, IntegrityError):
@@ -131,10 +136,25 @@ class MariaDB(MySQL):
     flow_ops = MariaDBFlowOps
     tasks = MariaDBTasks()
 
-    def _own_settings(self, idle_seconds: int) -> str:
+    def _own_settings(self, connection: Connection, idle_seconds: int) -> str:
         self.require("MariaDB", (10, 6))
         # From 1,000 keys it would turn an IN list into a join, and scan the table.
-        return f"in_predicate_conversion_threshold = 0, idle_transaction_timeout = {idle_seconds}"
+        own = f"in_predicate_conversion_threshold = 0, idle_transaction_timeout = {idle_seconds}"
+        return f"{own}, {galera.CATCH_UP}" if galera.is_node(connection) else own
+
+    @contextlib.contextmanager
+    def transaction_for_session(self, connection: Connection) -> Iterator[None]:
+        with super().transaction_for_session(connection):
+            galera.catch_up(connection)  # the claim may have been made on another node
+            yield
+
+
+def _follows_deadlock(error: BaseException) -> bool:
+    """A deadlock ends the transaction. A flush then fails to undo its savepoint, and says that."""
+    earlier = error.__context__
+    if isinstance(earlier, DBAPIError) and error_code(earlier) == DEADLOCK:
+        return True
+    return earlier is not None and _follows_deadlock(earlier)
 
 
 def _escape_lists(own: DriverObject, escape: Callable[..., str], value: object) -> str:

@@ -1,6 +1,7 @@
 """Groups and limits on MariaDB and MySQL."""
 
 from looper.db.dialects.base.flow import FLOW_ROW, GATE_IDLE_SECONDS, FlowOps
+from looper.db.dialects.mysql import galera
 from looper.db.transaction import Transaction
 from looper.db.types import Params
 
@@ -20,3 +21,6 @@ class MariaDBFlowOps(MySQLFlowOps):
         if tx.connection.info.pop("looper_patient", False):
             tx.count(f"SET SESSION idle_transaction_timeout = {GATE_IDLE_SECONDS}")
         return super().lock_gates(tx, query, params)
+
+    def locks_are_local(self, tx: Transaction) -> bool:
+        return galera.is_node(tx.connection)

@@ -16,7 +16,7 @@ from looper.db.dialects.base.tasks import (
     run_insert,
     without_zone,
 )
-from looper.db.dialects.mysql.catalog import error_code
+from looper.db.dialects.mysql.catalog import DEADLOCK, error_code
 from looper.db.transaction import Transaction
 from looper.db.types import Params
 
@@ -67,6 +67,9 @@ class MySQLTasks(TaskOps):
         except DBAPIError:
             return False
         return True
+
+    def lost_a_race(self, error: DBAPIError) -> bool:
+        return error_code(error) == DEADLOCK  # as when two nodes of a cluster insert one key
 
     def searched_schemas(self, tx: Transaction) -> list[str]:
         return [tx.scalar("SELECT database()")]
