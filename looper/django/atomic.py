@@ -57,6 +57,7 @@ class AtomicSession(ClaimSession):
         connection = self._stack.enter_context(borrow(self._wrapper).connect())
         self._stack.enter_context(connection.begin())
         transactor.dialect.adopt(connection)
+        transactor.dialect.catch_up(connection)
         if transactor.dialect.in_process:
             # A transaction that has read does not wait for the write lock, so take that first.
             touch = f"UPDATE {self._ledger.sql.ledger} SET flagged = 0 WHERE 1 = 0"

@@ -81,6 +81,7 @@ def repair(connection: Connection, engine: Engine, *, full: bool = False) -> Non
             _ensure(BorrowedConnection(connection), ORDINARY, full=full)
     else:
         _repair_aside(connection, engine, full)
+        dialect_for(connection.engine).catch_up(connection)
     _checked.add(engine.pool)
 
 

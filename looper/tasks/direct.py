@@ -51,16 +51,18 @@ def commit(engine: Engine, work: Callable[[Connection], T], as_one: bool) -> T:
 def _commit_once(engine: Engine, work: Callable[[Connection], T], as_one: bool) -> T:
     surroundings = scope.current()
     with engine.connect() as connection:
+        dialect = dialect_for(engine)
         if as_one:
-            with dialect_for(engine).transaction_for_session(connection):
+            with dialect.transaction_for_session(connection):
                 surroundings.announce_begin(connection)
                 return work(connection)
+        dialect.catch_up(connection)
         # Listeners and options may select the schema or the role, for one transaction.
         if surroundings.is_listening(engine) or engine.get_execution_options() or engine.echo:
             with connection.begin():
                 surroundings.announce_begin(connection)
                 return work(connection)
-        with dialect_for(engine).tasks.committing(connection):
+        with dialect.tasks.committing(connection):
             return work(connection)
 
 

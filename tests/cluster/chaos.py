@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 import time
 from collections import Counter
 
@@ -25,15 +26,17 @@ class ClusterChaos(Chaos):
     Attributes:
         writable: The databases that the application writes to, in turn.
         complaints: Broken promises that the record of the handlers would not show.
+        found: Figures to print.
     """
 
-    plan = ()
+    plan = ("flood", "edit", "lock", "kill", "cut off worker")
 
     def __init__(self, network, writable, folder, **options):
         super().__init__(writable[0], folder, kinds=["own writes"], **options)
         self.writable, self.turns = writable, itertools.count()
+        self.inserting = threading.Lock()
         self.hosts = [network.add_host() for _ in STYLES]
-        self.complaints = []
+        self.complaints, self.found = [], {}
 
     def take_seats(self):
         self.route()
@@ -57,8 +60,9 @@ class ClusterChaos(Chaos):
             self.feed(_BURST, slow, fatal=False)
 
     def insert(self, rows):
-        brief = self.chance.uniform
-        super().insert([(body, seconds or brief(0, _HANDLER_SECONDS)) for body, seconds in rows])
+        timed = [(body, takes or self.chance.uniform(0, _HANDLER_SECONDS)) for body, takes in rows]
+        with self.inserting:  # so that the keys are in the order of the times
+            super().insert(timed)
 
     def write(self, statement, params=None):
         """Try until a server confirms it."""
@@ -80,6 +84,15 @@ class ClusterChaos(Chaos):
 
     def calm(self, _seat):
         time.sleep(CALM_SECONDS)
+
+    def flood(self, _seat):
+        """A backlog, for which all the workers compete."""
+        rows = [("plain", 0)] * 1500 if self.shape.flow else [("plain", 1e-9)] * 20_000
+        self.insert(rows)
+        began, left = time.monotonic(), "SELECT count(*) FROM mailings WHERE delivered_at IS NULL"
+        while self.write(left)[0][0] > len(rows) / 4 and time.monotonic() < began + 30:
+            time.sleep(0.1)
+        self.found["seconds for three quarters of the flood"] = round(time.monotonic() - began, 1)
 
     def cut_off_worker(self, seat):
         sides = [self.host_of(seat)], [node.host for node in self.nodes]
@@ -108,8 +121,8 @@ class ClusterChaos(Chaos):
         runs = itertools.chain.from_iterable(read_runs(self.folder).values())
         by_process = Counter(run.process for run in runs)
         logs = "".join(log.read_text(errors="replace") for log in self.folder.glob("log-*"))
-        events = re.findall(r"(?:warning|error)\W+([a-z]+\.[a-z_]+)", logs, re.IGNORECASE)
-        return {
+        events = re.findall(r"\[(?:warning|error)\] ([a-z_.]+)", logs)
+        return self.found | {
             "calls by each process": [count for _, count in sorted(by_process.items())],
             "warnings and errors": dict(Counter(events)),
         }

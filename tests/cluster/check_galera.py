@@ -3,25 +3,42 @@
 import contextlib
 import itertools
 import json
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.exc import DBAPIError
 
-from looper import Limit, Outbox, next_for_delivery, offload, offload_many, task
+from looper import (
+    Limit,
+    Outbox,
+    TaskWorker,
+    cancel,
+    next_for_delivery,
+    offload,
+    offload_many,
+    task,
+    task_status,
+)
+from looper.ledger.flow.gate import Gate
+from looper.outbox import inspect
 from tests.cluster.network import Network, partition
 from tests.cluster.nodes import start_galera
+from tests.django.conftest import PRELUDE, django_database
 from tests.flow import support as flow
 from tests.internals import let_all_lapse
 from tests.schedule.test_shared import HOST
 from tests.support import LEDGER, Database, Mailing, effects, eventually, keys
 
+noted = []
+
 
 @task
 def note(number):
-    pass
+    noted.append(number)
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +169,65 @@ def test_claims_on_different_nodes_do_not_pass_the_gate_together(dbs, options):
         flow.deliver(claim)
 
 
+def test_two_nodes_do_not_book_one_turn_of_a_rate(dbs):
+    """The second books its call after the first has read the timetable, and before it writes."""
+    a, b, _ = dbs
+    box = flow.make(a, limit=Limit(rate=1, per=600))
+    assert flow.take(a, box) == []
+    ledgers = [inspect(box, db.engine, lambda ledger, _tx: ledger) for db in (a, b)]
+    first, second = (Gate(ledger, paced=True) for ledger in ledgers)
+    book, booked = first.book, {}
+
+    def book_after_the_other(*args, **kwargs):
+        booked.update(second.ledger.run(lambda tx: second.book_more(tx, {2: ""}))[0])
+        catch_up(dbs)
+        return book(*args, **kwargs)
+
+    first.book = book_after_the_other
+    booked.update(first.ledger.run(lambda tx: first.book_more(tx, {1: ""}))[0])
+    assert list(booked) == [2]
+
+
+def test_a_mark_on_another_node_undoes_the_transaction_that_has_the_row_locked(dbs):
+    a, b, _ = dbs
+    a.add()
+    (claim,) = next_for_delivery(b.engine, "mailings")
+    with pytest.raises(DBAPIError, match="1213"), a.engine.begin() as application:
+        application.execute(text("UPDATE mailings SET body = 'edited'"))
+        flow.deliver(claim)
+        catch_up(dbs)
+    assert a.delivered() == [claim.key]
+
+
+def test_djangos_transaction_on_another_node_than_its_claim_sees_the_claim(
+    dbs, copy, spawn, tmp_path
+):
+    a, b, _ = dbs
+    copy("tests/django/project")
+    with open(tmp_path / "settings.py", "a") as settings:
+        print(f"DATABASES = {dict(default=django_database(a))!r}", file=settings)
+    code = f"""
+        import contextlib
+
+        @contextlib.contextmanager
+        def fall_behind():
+            if threading.current_thread().name.startswith("looper-slot") and not moved:
+                moved.append(connection.cursor())
+                moved[0].execute("INSERT INTO ballast SELECT seq FROM seq_1_to_100000")
+                Owner.objects.create(name="last")
+                connection.close()
+                connection.settings_dict = connection.settings_dict | {{"HOST": "{b.server.address}"}}
+            yield
+
+        moved, seen = [], []
+        Note.objects.create()
+        deliver = lambda _: seen.append(Owner.objects.count())
+        Worker(database(), outbox(Note), deliver=deliver, atomic=True, context=fall_behind).drain()
+        assert moved and seen == [1], seen
+    """
+    spawn(PRELUDE + textwrap.dedent(code)).ends()
+
+
 def test_workers_that_start_together_create_and_upgrade_the_ledger(dbs):
     grouped = Outbox("mailings", group_by="id", limit=Limit(running=5))
     for outbox in ["mailings", grouped]:
@@ -166,6 +242,56 @@ def test_offloads_with_one_key_on_every_node_store_one_task(dbs):
         ids = at_once(lambda db, key=key: offload(db.engine, note, args=[key], key=key), dbs)
         assert len(set(ids)) == 1
     assert dbs[0].column("SELECT count(*) FROM looper_tasks") == [30]
+
+
+def test_a_task_that_has_just_finished_on_another_node_has_freed_its_key(dbs):
+    a, b, _ = dbs
+    first = offload(a.engine, note, args=[1], key="k")
+    catch_up(dbs)
+    assert offload(b.engine, note, args=[1], key="k") == first
+    with ahead_of(b, a):
+        a.execute("UPDATE looper_tasks SET delivered_at = UTC_TIMESTAMP()")
+    assert offload(b.engine, note, args=[1], key="k") != first
+
+
+def test_a_task_that_has_just_been_stored_on_another_node_has_a_status(dbs):
+    a, b, _ = dbs
+    offload(a.engine, note, args=[1])
+    with ahead_of(b, a):
+        task_id = offload(a.engine, note, args=[2])
+    assert task_status(b.engine, task_id)
+
+
+def test_the_first_offload_finds_the_tables_that_were_made_on_another_node(dbs):
+    a, b, _ = dbs
+    engine, move_to = behind_a_proxy(b)
+    with engine.begin() as connection:
+        move_to(a)
+        with ahead_of(b, a):
+            pass
+        offload(connection, note, args=[1])
+    assert b.column("SELECT count(*) FROM looper_tasks") == [1]
+
+
+def test_a_task_is_either_cancelled_or_run(dbs):
+    a, b, _ = dbs
+    for n in range(30):
+        task_id = offload(a.engine, note, args=[n])
+        rivals = [
+            lambda: TaskWorker(a.engine).drain().delivered,
+            partial(cancel, b.engine, task_id),
+        ]
+        noted.clear()
+        _, cancelled = at_once(lambda call: call(), rivals)
+        assert noted == ([] if cancelled else [n])
+
+
+def test_a_listener_may_still_choose_the_level_of_an_offloads_transaction(dbs):
+    engine = dbs[0].engine
+    offload(engine, note, args=[1])
+    level = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(level))
+    assert offload(engine, note, args=[2]) and offload_many(engine, note, [(3,)])
 
 
 def test_offload_many_gives_the_ids_that_each_node_chose(dbs):

@@ -17,7 +17,7 @@ _CAUGHT_UP = "?init_command=SET wsrep_sync_wait=15"
 
 
 class Galera(ClusterChaos):
-    plan = ("edit", "lock", "kill", "cut off worker", "isolate node", "split", "kill node")
+    plan = (*ClusterChaos.plan, "isolate node", "split", "kill node")
 
     def __init__(self, network, folder, **options):
         self.nodes = start_galera(network, folder)

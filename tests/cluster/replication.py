@@ -16,7 +16,7 @@ _IN_FLIGHT_SECONDS = 0.2
 class Synchronous(ClusterChaos):
     """A commit waits for the replica."""
 
-    plan = ("edit", "lock", "kill", "cut off worker", "stray", "kill primary", "isolate primary")
+    plan = (*ClusterChaos.plan, "stray", "kill primary", "isolate primary")
 
     def __init__(self, network, folder, **options):
         self.primary = PostgreSQLNode(network.add_host())
@@ -105,7 +105,7 @@ class Asynchronous(Synchronous):
 
     def __init__(self, network, folder, **options):
         super().__init__(network, folder, **options)
-        self.excuses, self.confirmed_at, self.found = [], {}, {}
+        self.excuses, self.confirmed_at = [], {}
 
     def pair_up(self):
         eventually(lambda: self.primary.admin("SELECT 1 FROM pg_stat_replication"))
@@ -135,11 +135,12 @@ class Asynchronous(Synchronous):
             )
         lags = [fault for fault in self.excuses if fault.kind == "unreplicated"]
         missing = self.bodies.keys() - self.db.column("SELECT id FROM mailings")
-        for key in missing:
-            if any(lag.start <= self.confirmed_at[key] <= lag.end for lag in lags):
-                self.edits[key] = "delete"  # its insert went with the primary
+        unreplicated = [
+            key
+            for key in missing
+            if any(lag.start <= self.confirmed_at[key] <= lag.end for lag in lags)
+        ]
+        self.edits |= dict.fromkeys(unreplicated, "delete")
+        self.found["rows whose insert had not reached the replica"] = len(unreplicated)
         self.faults += self.excuses
         return super().judge()
-
-    def figures(self):
-        return super().figures() | self.found

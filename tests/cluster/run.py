@@ -1,6 +1,7 @@
 """Deliver rows on a cluster while it breaks. As root: python -m tests.cluster.run CLUSTER"""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -31,6 +32,7 @@ def main():
     if os.geteuid():
         parser.error("only root can make network namespaces")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that they are removed
+    logging.getLogger("sqlalchemy.pool").setLevel("CRITICAL")  # a cut-off node refuses a ROLLBACK
     folder = Path(tempfile.mkdtemp(prefix=f"chaos-{args.cluster}-"))
     print(f"{args.cluster}, {args.shape}: logs in {folder}", flush=True)
     with Network() as network:

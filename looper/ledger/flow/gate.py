@@ -106,6 +106,7 @@ class Gate:
             rates = self.store.read(tx, [Kind.GROUP_RATE], set(calls.values()))
             self._note_group_rates(timetable, rates)
         if timetable.is_near(group):
+            self.store.stamp_gates(tx)
             return self.book(tx, timetable, calls, all_=False), 0
         return {}, max(timetable.seconds_to_next(), timetable.seconds_to_next(group))
 

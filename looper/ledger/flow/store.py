@@ -61,9 +61,10 @@ class Store:
             self.extend(tx, [FlowRow(name, Kind.GATE, "", FOR_EVER) for name in self.names])
 
     def stamp_gates(self, tx: Transaction) -> None:
-        """Have a claim fail to commit if one on another server has passed the gates meanwhile.
+        """Have the commit fail if someone on another server has passed the gates meanwhile.
 
-        A cluster compares only what transactions have changed, so the note must be a new one.
+        Whoever starts or books a call must do this. A cluster compares only what transactions
+        have changed, so the note must be a new one.
         """
         if self._sql.flow_ops.locks_are_local(tx):
             note = secrets.token_hex(8)

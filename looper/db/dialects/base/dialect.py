@@ -133,6 +133,12 @@ class Dialect(abc.ABC):
     def adopt(self, connection: Connection) -> None:  # noqa: B027
         """Make a connection of the application's able to run Looper's statements."""
 
+    def catch_up(self, connection: Connection) -> None:  # noqa: B027
+        """Have the application's connection see all that a cluster's other nodes have committed.
+
+        It has no effect once a transaction has read or written.
+        """
+
     @contextlib.contextmanager
     def transaction_for_session(self, connection: Connection) -> Iterator[None]:
         """Have all that happens on the application's connection be one transaction."""
@@ -141,6 +147,7 @@ class Dialect(abc.ABC):
         # there would be no transaction to share.
         connection.execution_options(isolation_level="READ COMMITTED")
         with connection.begin():
+            self.catch_up(connection)
             yield
 
     def undo_work(self, connection: Connection) -> None:

@@ -15,6 +15,7 @@ from looper.db.types import UserColumn
 from looper.errors import ConfigError
 
 DEADLOCK = 1213
+NO_SUCH_SAVEPOINT = 1305
 _NO_SUCH_INDEX = 1176
 _NO_SUCH_TABLE = 1146
 _NO_RIGHTS_ON_TABLE = 1142  # which it also says of one that does not exist

@@ -1,10 +1,9 @@
 """Connections to MariaDB and MySQL, and their errors."""
 
-import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import tzinfo
 from typing import ClassVar
 
@@ -13,7 +12,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError, ProgrammingError
 
 from looper.db.dialects.base.dialect import Dialect
 from looper.db.dialects.mysql import galera
-from looper.db.dialects.mysql.catalog import DEADLOCK, MySQLCatalog, error_code
+from looper.db.dialects.mysql.catalog import DEADLOCK, NO_SUCH_SAVEPOINT, MySQLCatalog, error_code
 from looper.db.dialects.mysql.flow import MariaDBFlowOps, MySQLFlowOps
 from looper.db.dialects.mysql.ops import MariaDBOps, MySQLKeys, MySQLOps
 from looper.db.dialects.mysql.tasks import MariaDBTasks, MySQLTasks
@@ -30,7 +29,6 @@ _KINDS = {
     **dict.fromkeys([3819, 4025], ErrorKind.REFUSED),
     **dict.fromkeys([1044, 1045, 1049, 1142, 1143, 1267, 1305, 1698], ErrorKind.MISTAKE),
 }
-_NO_SUCH_SAVEPOINT = 1305
 
 
 class MySQL(Dialect):
@@ -98,7 +96,7 @@ class MySQL(Dialect):
         return int(owner.fileno())
 
     def error_kind(self, error: DBAPIError) -> ErrorKind:
-        if error_code(error) == _NO_SUCH_SAVEPOINT and _follows_deadlock(error):
+        if error_code(error) == NO_SUCH_SAVEPOINT and _follows_deadlock(error):
             return ErrorKind.BUSY
         if kind := _KINDS.get(error_code(error)):
             return kind
@@ -140,13 +138,10 @@ class MariaDB(MySQL):
         self.require("MariaDB", (10, 6))
         # From 1,000 keys it would turn an IN list into a join, and scan the table.
         own = f"in_predicate_conversion_threshold = 0, idle_transaction_timeout = {idle_seconds}"
-        return f"{own}, {galera.CATCH_UP}" if galera.is_node(connection) else own
+        return f"{own}, {galera.CATCH_UP}" if galera.detect(connection) else own
 
-    @contextlib.contextmanager
-    def transaction_for_session(self, connection: Connection) -> Iterator[None]:
-        with super().transaction_for_session(connection):
-            galera.catch_up(connection)  # the claim may have been made on another node
-            yield
+    def catch_up(self, connection: Connection) -> None:
+        galera.catch_up(connection)
 
 
 def _follows_deadlock(error: BaseException) -> bool:

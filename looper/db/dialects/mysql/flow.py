@@ -23,4 +23,4 @@ class MariaDBFlowOps(MySQLFlowOps):
         return super().lock_gates(tx, query, params)
 
     def locks_are_local(self, tx: Transaction) -> bool:
-        return galera.is_node(tx.connection)
+        return galera.detect(tx.connection)

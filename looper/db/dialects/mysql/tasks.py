@@ -16,7 +16,7 @@ from looper.db.dialects.base.tasks import (
     run_insert,
     without_zone,
 )
-from looper.db.dialects.mysql.catalog import DEADLOCK, error_code
+from looper.db.dialects.mysql.catalog import DEADLOCK, NO_SUCH_SAVEPOINT, error_code
 from looper.db.transaction import Transaction
 from looper.db.types import Params
 
@@ -38,9 +38,7 @@ class MySQLTasks(TaskOps):
     def insert_tasks(
         self, tx: Transaction, table: str, like: NewTask, arguments: Sequence[str]
     ) -> Sequence[int]:
-        named = {f"arguments_{n}": each for n, each in enumerate(arguments)}
-        sql = insert_sql(table, _NOW, _due(like), like, [f":{name}" for name in named])
-        first = run_insert(tx, sql, _params(like) | named).last_id
+        first = run_insert(tx, *_insert_many(table, like, arguments)).last_id
         # A list of values takes its ids all at once. In a cluster, they go up by more than 1.
         step = tx.scalar("SELECT @@auto_increment_increment")
         return range(first, first + step * len(arguments), step)
@@ -64,8 +62,10 @@ class MySQLTasks(TaskOps):
         connection.exec_driver_sql("SAVEPOINT looper_probe")
         try:
             connection.exec_driver_sql("RELEASE SAVEPOINT looper_probe")
-        except DBAPIError:
-            return False
+        except DBAPIError as error:
+            if error_code(error) == NO_SUCH_SAVEPOINT:
+                return False
+            raise  # a cluster can undo the caller's transaction between any two statements
         return True
 
     def lost_a_race(self, error: DBAPIError) -> bool:
@@ -76,6 +76,13 @@ class MySQLTasks(TaskOps):
 
 
 class MariaDBTasks(MySQLTasks):
+    def insert_tasks(
+        self, tx: Transaction, table: str, like: NewTask, arguments: Sequence[str]
+    ) -> Sequence[int]:
+        # On Galera, the step between ids changes whenever a node comes or goes.
+        sql, params = _insert_many(table, like, arguments)
+        return [task_id for (task_id,) in tx.rows(f"{sql} RETURNING id", params)]
+
     def writing(self, tx: Transaction, statement: str) -> str:
         # With this setting, which older servers lack, it would roll back the caller's transaction.
         setting, info = "innodb_snapshot_isolation", tx.connection.info
@@ -84,6 +91,12 @@ class MariaDBTasks(MySQLTasks):
         if info["looper_snapshot_isolation"]:
             return f"SET STATEMENT {setting} = OFF FOR {statement}"
         return statement
+
+
+def _insert_many(table: str, like: NewTask, arguments: Sequence[str]) -> tuple[str, Params]:
+    named = {f"arguments_{n}": each for n, each in enumerate(arguments)}
+    sql = insert_sql(table, _NOW, _due(like), like, [f":{name}" for name in named])
+    return sql, _params(like) | named
 
 
 def _due(task: NewTask) -> str:
