@@ -18,6 +18,7 @@ STYLES = ["threads", "async", "helper", "threads"]
 CALM_SECONDS = 2  # before each fault
 _BURST, _BURST_SECONDS = 100, 0.7
 _HANDLER_SECONDS = 0.04  # at most. Long enough that calls which must not overlap would
+_NO_TIME = 1e-9
 
 
 class ClusterChaos(Chaos):
@@ -87,12 +88,7 @@ class ClusterChaos(Chaos):
 
     def flood(self, _seat):
         """A backlog, for which all the workers compete."""
-        rows = [("plain", 0)] * 1500 if self.shape.flow else [("plain", 1e-9)] * 20_000
-        self.insert(rows)
-        began, left = time.monotonic(), "SELECT count(*) FROM mailings WHERE delivered_at IS NULL"
-        while self.write(left)[0][0] > len(rows) / 4 and time.monotonic() < began + 30:
-            time.sleep(0.1)
-        self.found["seconds for three quarters of the flood"] = round(time.monotonic() - began, 1)
+        self.insert([("plain", 0)] * 1000 if self.shape.flow else [("plain", _NO_TIME)] * 20_000)
 
     def cut_off_worker(self, seat):
         sides = [self.host_of(seat)], [node.host for node in self.nodes]

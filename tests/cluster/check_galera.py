@@ -216,10 +216,10 @@ def test_djangos_transaction_on_another_node_than_its_claim_sees_the_claim(
                 moved[0].execute("INSERT INTO ballast SELECT seq FROM seq_1_to_100000")
                 Owner.objects.create(name="last")
                 connection.close()
-                connection.settings_dict = connection.settings_dict | {{"HOST": "{b.server.address}"}}
+                connection.settings_dict = dict(connection.settings_dict, HOST=behind)
             yield
 
-        moved, seen = [], []
+        behind, moved, seen = "{b.server.address}", [], []
         Note.objects.create()
         deliver = lambda _: seen.append(Owner.objects.count())
         Worker(database(), outbox(Note), deliver=deliver, atomic=True, context=fall_behind).drain()
