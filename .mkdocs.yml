@@ -10,6 +10,7 @@ nav:
       - guarantees.md
       - testing.md
       - production.md
+      - clusters.md
       - operating.md
       - offload.md
       - schedules.md
