@@ -37,7 +37,7 @@ class Worker(WorkerBase, Generic[R]):
         deliver_batch: In its place, a handler that is called with a list of rows.
         batch_size: The most rows in such a list.
         concurrency: How many rows run at once, on threads or on one event loop.
-        sleep: The longest wait between polls.
+        sleep: The longest wait between polls, unless other workers are draining a backlog.
         timeout: Past this, an async handler is cancelled and fails. With `--processes`, any other
             is killed and fails. Without that, it keeps its row, and the worker is unhealthy.
         rate: The most handler calls to start each second in this process.

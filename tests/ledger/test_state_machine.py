@@ -28,7 +28,16 @@ from looper.ledger.outcome import DELIVERED, RELEASED
 from looper.ledger.recover import SUSPECT
 from looper.ledger.write import Grant
 from tests.chaos.shapes import Deleting, Plain, Statuses
-from tests.ledger.model import EXPIRY, MAX_ATTEMPTS, WAIT, ClearedRow, Row, StatusRow, UntimedRow
+from tests.ledger.model import (
+    EXPIRY,
+    GRACE,
+    MAX_ATTEMPTS,
+    WAIT,
+    ClearedRow,
+    Row,
+    StatusRow,
+    UntimedRow,
+)
 from tests.ledger.shapes import Clearing, Ordered
 
 BACKOFF = Backoff(first=WAIT, factor=1, jitter=0)
@@ -41,6 +50,12 @@ SETTINGS = settings(
     suppress_health_check=list(HealthCheck),
 )
 picks = st.integers(0, 99)
+
+
+@pytest.fixture(autouse=True)
+def unhurried_claims(monkeypatch):
+    """The model takes one claim to find everything, however busy the machine is."""
+    monkeypatch.setattr("looper.ledger.search._PATIENCE", GRACE)
 
 
 def stamp(at):

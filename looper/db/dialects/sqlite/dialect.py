@@ -37,7 +37,7 @@ _KINDS = {
 # Short, because Looper retries by itself, and must stay able to stop meanwhile.
 _BUSY_MILLISECONDS = 20
 # With random keys a batch is spread over more pages than SQLite keeps by default.
-_CACHE_KILOBYTES = 32_000
+_CACHE_KILOBYTES = 16_000
 _LEGACY_CONTROL = getattr(sqlite3, "LEGACY_TRANSACTION_CONTROL", None)  # from Python 3.12
 
 
