@@ -85,7 +85,11 @@ GROUPS = {
     ),
     "100 bytes postgresql": (
         "postgresql",
-        graphile(SMALL) | {"Looper, random UUID keys and times": looper(SMALL, shuffled=True)},
+        graphile(SMALL)
+        | {
+            "Looper, random UUID keys": looper(SMALL),
+            "Looper, random UUID keys and times": looper(SMALL, shuffled=True),
+        },
     ),
     "1 kB sqlite": (
         "sqlite",
@@ -95,6 +99,7 @@ GROUPS = {
         "sqlite",
         {
             "huey": peer(peers.huey, 10_000, SMALL),
+            "Looper, random UUID keys": looper(SMALL),
             "Looper, random UUID keys and times": looper(SMALL, shuffled=True),
         },
     ),
