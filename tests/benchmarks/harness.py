@@ -123,8 +123,8 @@ def main(groups, unit):
 
     `groups` maps a name to a kind of database and `{contender: function(db)}`.
     """
-    parser = argparse.ArgumentParser()
-    parser.add_argument("groups", nargs="*", help=f"words to look for in: {', '.join(groups)}")
+    parser, names = argparse.ArgumentParser(), "; ".join(groups).replace("%", "%%")
+    parser.add_argument("groups", nargs="*", help=f"words to look for in: {names}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="run only contenders with this in their name")
     parser.add_argument("--json", type=Path, help="also write the medians here")
