@@ -65,7 +65,7 @@ def round_trips(delay, rows=100):
 
 
 GROUPS = {}
-for ms, queues in ((1, (8000,)), (20, (10_000, 20_000, 50_000))):
+for ms, queues in ((1, (8000,)), (20, (6000, 10_000))):
     GROUPS[f"drain at {ms} ms"] = (
         "postgresql",
         {f"graphile-worker, local queue {size:,}": graphile(ms / 1000, size) for size in queues}
