@@ -21,7 +21,8 @@ class DormantSession(Session):
     dormant = True
 
     def __init__(self, rows: Iterable[UserRow]) -> None:
-        _sessions[number := _new_sessionid()] = self
+        self._number = number = _new_sessionid()
+        _sessions[number] = self
         # A row that the handler has put in a session of its own is that session's to save.
         self._promised = [row for row in rows if row is not None and not state_of(row).session]
         for row in self._promised:
@@ -37,6 +38,9 @@ class DormantSession(Session):
         set_so_far = vars(self).copy()
         super().__init__(expire_on_commit=False, join_transaction_mode="create_savepoint")
         vars(self).update(set_so_far)
+        # Whoever woke it may have read a row's number already, and be about to compare the two.
+        del _sessions[self.hash_key]
+        self.hash_key = self._number
         for row in self._promised:
             state_of(row).session_id = None
         self.add_all(self._promised)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, object_session
 
 from looper import Counts, GiveUp, Outbox, Worker, current_claim, next_for_delivery
 from tests.support import LazyMailing, Mailing, effects, mailings
@@ -83,6 +83,15 @@ def test_a_row_put_in_the_applications_session_is_left_to_it(db):
         assert (db.delivered(), db.column("SELECT body FROM mailings")) == ([1], ["hi"])
         session.commit()
     assert (db.delivered(), db.column("SELECT body FROM mailings")) == ([1], ["edited"])
+
+
+def test_a_lazy_row_can_be_expunged_before_its_session_has_done_anything(db):
+    db.add()
+    with next_for_delivery(db.engine, LazyMailing)[0] as mailing, Session(db.engine) as own:
+        object_session(mailing).expunge(mailing)
+        own.add(mailing)
+        assert mailing.body == "hi"
+    assert db.delivered() == [1]
 
 
 def test_edits_to_a_row_that_was_deleted_in_flight_are_dropped_and_other_writes_kept(db):
