@@ -41,7 +41,8 @@ class Rereader:
             now, usable = time.monotonic(), self._ledger.target.rows.usable
             fresh = {k: each for k, each in readings.copy().items() if k in lease.waiting}
             for each in keys:
-                fresh[each] = Reading(now, usable(rows[each]) if each in rows else None)
+                row = lease.scope.run(usable, rows[each]) if each in rows else None
+                fresh[each] = Reading(now, row)
             lease.readings = fresh
 
     def _still_runnable(

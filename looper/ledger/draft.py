@@ -128,7 +128,7 @@ class Draft:
             token=self.token,
             keys=self.keys,
             rows=self.rows,
-            present=self.sql.target.rows.present,
+            present=self.sql.target.rows.presenter(),
             attempts=self.attempts,
             doomed=self.doomed,
             witness=self.witness,

@@ -1,6 +1,7 @@
 """Load claimed rows as the user declared them."""
 
 import contextlib
+import contextvars
 import traceback
 import uuid
 from collections.abc import Callable, Sequence
@@ -60,7 +61,7 @@ class Rows:
         self.present: Callable[[UserRow], UserRow] = self._make_row if plain else lambda row: row
         self._converters: list[Converter] = []
         self._parsers: list[tuple[int, Callable[[Value], Value]]] = []  # by column number
-        self._custom = self._reader is not None or any(map(_has_custom_type, columns))
+        self._custom = self._reader is not None or any(_has_custom_type(c, driver) for c in columns)
         self.lazy = mapper is not None and bool(
             mapper.relationships
             or len(mapper.self_and_descendants) > 1
@@ -95,6 +96,13 @@ class Rows:
                 self._converters[n] = None
                 self._parsers.append((n, parse))
                 self.present = self._with_json_parsed
+
+    def presenter(self) -> Callable[[UserRow], UserRow]:
+        """`present`, for other threads. A JSON parser may need the caller's context variables."""
+        if not self._parsers:
+            return self.present
+        variables = contextvars.copy_context()
+        return lambda stored: variables.copy().run(self._with_json_parsed, stored)
 
     def _with_json_parsed(self, stored: DriverRow) -> UserRow:
         values = list(stored)
@@ -239,9 +247,13 @@ def _is_plain(column: UserColumn, driver: Dialect) -> bool:
     return column.key == column.name and kind.column_expression(column) is None
 
 
-def _has_custom_type(column: UserColumn) -> bool:
-    home = type(column.type).__module__.partition(".")[0]
-    return isinstance(column.type, TypeDecorator) or home not in ("sqlalchemy", "looper")
+def _has_custom_type(column: UserColumn, driver: Dialect) -> bool:
+    """Whether the application has a say in its values, if only through a variant."""
+    return any(
+        isinstance(kind, TypeDecorator)
+        or type(kind).__module__.partition(".")[0] not in ("sqlalchemy", "looper")
+        for kind in (column.type, column.type.dialect_impl(driver))
+    )
 
 
 def _typed(column: UserColumn, part: Value) -> Value:

@@ -1,15 +1,17 @@
 """JSON is parsed as each row starts, and a handler gets what SQLAlchemy would have given it."""
 
+import contextvars
 import functools
 import json
 import time
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import JSON, Column, Integer, MetaData, Table, insert, select
+from sqlalchemy import JSON, Column, Integer, MetaData, Table, TypeDecorator, insert, select
 from sqlalchemy.dialects.postgresql import JSONB
 
 from looper import Outbox, Worker, next_for_delivery
+from looper.delivery.holder import Holder
 from looper.delivery.leases import FRESH_SECONDS
 from tests.support import Time, utc
 from tests.table.support import engine_for
@@ -63,3 +65,33 @@ def test_a_value_that_cannot_be_parsed_fails_its_row_alone_and_is_not_quoted(emp
     (failure,) = outbox.failed(empty.engine)
     assert (sent, failure.key) == ([1, *range(3, len(VALUES) + 1)], 2)
     assert "column 'body'" in failure.error and "secret text" not in failure.error
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_parser_sees_the_workers_context_variables(empty, events, waits, monkeypatch):
+    def hold_and_wait(holder, batch, hold=Holder.hold):
+        lease = hold(holder, batch)
+        time.sleep(2 * FRESH_SECONDS * waits * len(batch.keys))
+        return lease
+
+    monkeypatch.setattr(Holder, "hold", hold_and_wait)
+    tenant, sent = contextvars.ContextVar("tenant", default=None), []
+    tenant.set("acme")
+    with engine_for(empty.url, json_deserializer=lambda _: tenant.get()) as engine:
+        outbox = Outbox(events, timezone="UTC", where="id = 1")
+        Worker(engine, outbox, deliver=lambda row: sent.append(row.body)).drain()
+    assert sent == ["acme"]
+
+
+@pytest.mark.only("postgresql")
+def test_a_custom_type_that_is_a_variant_is_given_parsed_values(empty, events):
+    class Wrapped(TypeDecorator):
+        impl, cache_ok = JSON, True
+
+        def process_result_value(self, value, dialect):
+            return [value]
+
+    body = Column("body", JSON().with_variant(Wrapped(), "postgresql"))
+    table = Table("events", MetaData(), body, autoload_with=empty.engine)
+    with next_for_delivery(empty.engine, Outbox(table, timezone="UTC"))[0] as row:
+        assert row.body == [VALUES[0]]
