@@ -37,12 +37,12 @@ class Clock:
             return reading + started - read_at
         reading = float(tx.scalar(f"SELECT {self.sql}"))
         self._reading = time.monotonic(), reading
-        self._durations.append(time.monotonic() - started)
+        self._durations.append(duration := time.monotonic() - started)
         if self._cut_offs != self._transactor.cut_offs:  # another server may have taken over
             self._cut_offs = self._transactor.cut_offs
             # Twice, as a driver may spend a round trip on preparing it.
             self.distance = min(_time_a_statement(tx), _time_a_statement(tx))
-        self.distance = min(self.distance, self.round_trip)
+        self.distance = min(self.distance, duration)
         return reading
 
     @property

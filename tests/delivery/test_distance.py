@@ -214,3 +214,15 @@ def test_a_claim_that_always_loses_commits_before_long(db):
         transactions.append(0)
         assert len(keys(next_for_delivery(engine, outbox))) == 1
     assert rivals and max(transactions) < 10
+
+
+@servers
+def test_the_distance_is_measured_afresh_when_a_farther_server_takes_over(db, relay):
+    db.add()
+    with engine_for(relay.url) as engine:
+        with (claim := next_for_delivery(engine, "mailings")[0]):
+            ledger = ledger_of(claim)
+        relay.delay = 0.01
+        relay.drop()
+        ledger.run(lambda tx: ledger.clock.now(tx, within=0))
+        assert ledger.clock.distance >= 2 * relay.delay
