@@ -39,9 +39,11 @@ class LateRows:
     def _is_crowded(self, tx: Transaction) -> bool:
         """Whether a scan has many live rows to pass, such as parked ones."""
         sql = self._ledger.sql
-        if not sql.target.indexes.ordered:
-            return True
+        if not sql.target.indexes.sufficient:
+            return True  # it passes the delivered ones
         passed = "1 = 1" if self._scanner.has_lanes else sql.reached
+        if sql.target.indexes.needs_where:
+            passed += f" AND {sql.where}"  # or it would read the whole table, with rows locked
         query = (
             f"SELECT 1 FROM {sql.table} WHERE {sql.pending} AND {passed} LIMIT 1 OFFSET {_CROWD}"
         )

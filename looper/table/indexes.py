@@ -42,6 +42,16 @@ class Indexes:
         """Whether some index finds pending rows in order, without reading delivered ones."""
         return any(map(self._serves, self._all))
 
+    @functools.cached_property
+    def needs_where(self) -> bool:
+        """Whether each index that serves also goes by some other column, as `where` may."""
+        others = {column.name for column in self._table.real.c} - {self._table.mark_name, *self._order}
+        return all(
+            others.intersection(index.columns[: self._start(index)])
+            or others.intersection(re.findall(r"\w+", index.condition))
+            for index in filter(self._serves, self._all)
+        )
+
     def _start(self, index: _Index) -> int | None:
         """Where among its columns the order begins."""
         size = len(self._order)

@@ -59,11 +59,7 @@ def test_a_claim_keeps_the_rest_of_a_page_of_which_a_rival_took_some(db):
         assert not set(keys(taken)) & set(keys(claims))
 
 
-@pytest.mark.parametrize("passed_over", [0, 20])
-def test_a_slow_top_is_soon_returned_to_unless_live_rows_make_it_slow(db, passed_over, monkeypatch):
-    monkeypatch.setattr(late, "_CROWD", 10)
-    for _ in range(passed_over):
-        db.execute(insert(mailings).values(body="other", scheduled_at=utc(-100)))
+def soon_returns_to_a_slow_top(db):
     db.add(2)
     outbox = Outbox("mailings", where="body <> 'other'")
     (first,) = next_for_delivery(db.engine, outbox)
@@ -72,4 +68,32 @@ def test_a_slow_top_is_soon_returned_to_unless_live_rows_make_it_slow(db, passed
         top.ran(time.monotonic() - 0.2, time.monotonic())
     assert len(next_for_delivery(db.engine, outbox, limit=5)) == 1
     needed_in = top.next_needed() - time.monotonic()
-    assert needed_in == math.inf if passed_over else needed_in <= 1
+    assert needed_in <= 1 or needed_in == math.inf
+    return needed_in <= 1
+
+
+@pytest.mark.parametrize("passed_over", [0, 20])
+def test_a_slow_top_is_soon_returned_to_unless_live_rows_make_it_slow(db, passed_over, monkeypatch):
+    monkeypatch.setattr(late, "_CROWD", 10)
+    for _ in range(passed_over):
+        db.execute(insert(mailings).values(body="other", scheduled_at=utc(-100)))
+    assert soon_returns_to_a_slow_top(db) == (not passed_over)
+
+
+def test_a_top_that_delivered_rows_make_slow_is_not_soon_returned_to(empty):
+    db = empty.create(indexed=False)
+    db.execute("CREATE INDEX due ON mailings (scheduled_at)")
+    assert not soon_returns_to_a_slow_top(db)
+
+
+@pytest.mark.only("sqlite", "postgresql")
+def test_rows_that_the_index_leaves_out_are_not_counted_as_slowing_the_top(empty, monkeypatch):
+    """To count them, a claim would have to read the whole table."""
+    monkeypatch.setattr(late, "_CROWD", 10)
+    db = empty.create(indexed=False)
+    db.execute(
+        "CREATE INDEX due ON mailings (scheduled_at, id) "
+        "WHERE delivered_at IS NULL AND body <> 'other'"
+    )
+    db.add(20, body="other")
+    assert soon_returns_to_a_slow_top(db)
