@@ -45,7 +45,8 @@ class Indexes:
     @functools.cached_property
     def needs_where(self) -> bool:
         """Whether each index that serves also goes by some other column, as `where` may."""
-        others = {column.name for column in self._table.real.c} - {self._table.mark_name, *self._order}
+        names = {column.name for column in self._table.real.c}
+        others = names - {self._table.mark_name, *self._order}
         return all(
             others.intersection(index.columns[: self._start(index)])
             or others.intersection(re.findall(r"\w+", index.condition))
