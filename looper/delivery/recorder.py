@@ -23,7 +23,7 @@ from looper.ledger.settle import settle
 from looper.ledger.write import Grant, SettleResult
 
 _TRICKLE, _GATHER_SECONDS = 100, 0.01
-_LARGEST_SET, _DOUBLING_SECONDS = 20_000, 3
+_LARGEST_SET, _DOUBLING_SECONDS = 16_000, 3
 _IN_BACKGROUND = Deadline(lock_wait=0.05)
 
 
@@ -71,7 +71,7 @@ class Recorder:
     @property
     def set_size(self) -> int:
         """How many rows to write at once. It grows back, as what slowed the marks may pass."""
-        doublings = int(min((time.monotonic() - self._largest_at) / _DOUBLING_SECONDS, 15))
+        doublings = int(min((time.monotonic() - self._largest_at) / _DOUBLING_SECONDS, 14))
         return min(self._largest << doublings, _LARGEST_SET)
 
     def delivered(self, lease: Lease, key: Key) -> None:

@@ -40,7 +40,7 @@ class Dispatcher:
         ledger = holder.ledger
         most = ledger.transactor.dialect.quick_claim if ledger.spec.order_by else sizing.BATCH
         self._batch_size = runner.handler.batch_size
-        self._ahead = sizing.Ahead(most=0 if self._batch_size else most)
+        self._ahead = sizing.Ahead(most=0 if self._batch_size else most, lease=ledger.spec.lease)
         self._prefetch = Prefetch(holder, on_arrival=runner.control.wake)
         self._full_speed = False
         self._contention = Contention(sleep)
@@ -127,10 +127,16 @@ class Dispatcher:
         if rows:
             times = self._holder.claim_seconds, ledger.clock.distance
             self._ahead = self._ahead.after_claim(len(rows), batch.size, *times)
-        if batch.gave_way:
+        if batch.gave_way and self._can_be_spared():
             self._contention.gave_way(time.monotonic())
             self._full_speed = False
         return batch
+
+    def _can_be_spared(self) -> bool:
+        """With handlers that take their time, every worker's slots are needed."""
+        runner = self._runner
+        is_new = not (runner.busy or runner.totals()[0])
+        return is_new or self._ahead.is_instant(len(runner.slots))
 
     def _wait_for_more(self, batch: ClaimedBatch, idle: bool) -> float:
         holder, admission = self._holder, batch.admission

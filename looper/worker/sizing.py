@@ -1,15 +1,18 @@
 """How many rows to claim. Pure: callers pass what they have measured, and the time."""
 
+import math
 from dataclasses import dataclass, replace
 
 # The most that is claimed ahead at once, from a database nearby.
 BATCH, MAX_BYTES = 2000, 3_000_000
 # Each such step of a round trip's time adds as much again, up to this many times in all.
-_DISTANCE_STEP, MOST_SCALE, _MOST_BYTES_SCALE = 0.003, 10, 4
+_DISTANCE_STEP, MOST_SCALE, _MOST_BYTES_SCALE = 0.003, 8, 4
+# Renewing a large batch would lock its marks out, so it must be through before its first renewal.
+_LEASE_FOR_EACH_STEP = 3
 # A batch is work for about this long, and should arrive when half as much is left.
 _SPAN_SECONDS = 0.03
 _LONGEST_SPAN = 0.075  # or its last rows would have to be read again
-_SLOW_SECONDS = 0.05
+_SLOW_SECONDS, _INSTANT_SECONDS = 0.05, 0.001
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Ahead:
         row_bytes: The size of the rows last seen.
         distance: How long a round trip to the database takes.
         claim_seconds: How long a claim takes.
+        lease: The outbox's.
     """
 
     rows: int = 0
@@ -65,11 +69,13 @@ class Ahead:
     row_bytes: float = 0
     distance: float = 0
     claim_seconds: float = 0
+    lease: float = math.inf
 
     @property
     def scale(self) -> int:
         """Far from the database, only larger batches can make up for the time on the way."""
-        return min(1 + round(self.distance / _DISTANCE_STEP), MOST_SCALE)
+        most = min(max(self.lease / _LEASE_FOR_EACH_STEP, 1), MOST_SCALE)
+        return min(1 + round(self.distance / _DISTANCE_STEP), int(most))
 
     @property
     def bytes(self) -> int:
@@ -102,6 +108,10 @@ class Ahead:
     def overlaps(self) -> bool:
         """Whether a claim has to start before the one ahead of it has ended."""
         return self.is_grown and self.low_water >= self.rows
+
+    def is_instant(self, slots: int) -> bool:
+        """Whether handlers are so quick that it is the database which sets the pace."""
+        return self.pace > slots / _INSTANT_SECONDS
 
     def run(self, slots: int) -> int:
         """How many rows one slot will get to soon."""

@@ -68,8 +68,21 @@ def grown(seconds_each, slots=1, **measured):
 
 def test_batches_grow_with_the_distance_to_the_database_up_to_a_limit():
     rows = [grown(1e-6, distance=each).rows for each in (0.0002, 0.003, 0.04, 10)]
-    assert rows == [BATCH, 2 * BATCH, 10 * BATCH, 10 * BATCH]
+    assert rows == [BATCH, 2 * BATCH, 8 * BATCH, 8 * BATCH]
     assert grown(1e-6, distance=10).bytes == 4 * MAX_BYTES
+
+
+def test_a_short_lease_keeps_distant_batches_small():
+    rows = [grown(1e-6, distance=0.04, lease=each).rows for each in (1, 3, 6, 30)]
+    assert rows == [BATCH, BATCH, 2 * BATCH, 8 * BATCH]
+
+
+def test_only_handlers_that_take_no_time_leave_the_pace_to_the_database():
+    assert [grown(each, slots=16).is_instant(16) for each in (1e-5, 0.03, 1)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_no_batch_is_more_than_the_slots_can_start_while_it_is_fresh():
