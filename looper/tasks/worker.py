@@ -57,7 +57,7 @@ class TaskWorker(BaseTaskWorker):
         limit: A `Limit` on all tasks, across all hosts.
         group_limit: A `Limit` on each group.
         concurrency: As for `Worker`, as are the options below.
-        sleep: The longest wait between polls.
+        sleep: The longest wait between polls, unless other workers are draining a backlog.
         timeout: For tasks that have none of their own.
         rate: The most tasks to start each second in this process.
         context: A function whose result is entered around each task.

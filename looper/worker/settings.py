@@ -125,8 +125,7 @@ def option(worker: WorkerBase, name: str) -> Value:
 def check_options(worker: WorkerBase) -> None:
     options.count("concurrency", worker.concurrency, most=MAX_CONCURRENCY)
     options.seconds("sleep", worker.sleep, least=0.001)
-    if worker.timeout is not None:
-        options.seconds("timeout", worker.timeout, least=0.001)
+    options.timeout(worker.timeout)
     if worker.stop_timeout is not None:
         options.seconds("stop_timeout", worker.stop_timeout)
     if worker.rate is not None:
