@@ -3,12 +3,12 @@
 import time
 
 import pytest
-from sqlalchemy import event, make_url, text
+from sqlalchemy import event, make_url
 
 from looper import ClaimLost, Outbox, Worker, next_for_delivery
 from looper.delivery.leases import FRESH_SECONDS
 from tests.relay import Relay
-from tests.support import LEDGER, eventually, utc
+from tests.support import LEDGER, eventually, mailings, utc
 from tests.table.support import engine_for
 
 pytestmark = pytest.mark.only("postgresql", "mariadb")
@@ -125,10 +125,11 @@ def test_one_rows_mark_runs_at_read_committed_and_with_what_listeners_set(db, li
 def test_a_distant_worker_does_not_send_a_row_that_was_cancelled_as_it_waited(db):
     def deliver(row):
         sent.append(row.id)
-        if not cancelled and len(held := db.column(f"SELECT key_1 FROM {LEDGER}")) > 200:
+        if row.id > 300 and not cancelled:  # by now it has claimed ahead
+            held = db.column(f"SELECT key_1 FROM {LEDGER}")
             cancelled.extend(key for key in held if key > row.id and key % 2)
-            db.execute(text(f"DELETE FROM mailings WHERE id IN ({str(cancelled)[1:-1]})"))
-            time.sleep(FRESH_SECONDS)
+            db.execute(mailings.delete().where(mailings.c.id.in_(cancelled)))
+            time.sleep(2 * FRESH_SECONDS * bool(cancelled))
 
     db.add(1500)
     sent, cancelled = [], []
