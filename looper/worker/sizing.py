@@ -121,7 +121,8 @@ class Ahead:
         """Go further, step by step, while handlers are quick."""
         quick = seconds_each < _SLOW_SECONDS
         paced = replace(self, pace=slots / max(seconds_each, 1e-9) if quick else 0)
-        return replace(paced, rows=min(paced.limit, self.scale * max(2 * self.rows, slots)))
+        stride = self.scale if self.scale > 2 else 1  # a busy machine can pass for a short distance
+        return replace(paced, rows=min(paced.limit, stride * max(2 * self.rows, slots)))
 
     def after_claim(
         self, rows: int, size: float, seconds: float = 0, distance: float = 0

@@ -72,6 +72,11 @@ def test_batches_grow_with_the_distance_to_the_database_up_to_a_limit():
     assert grown(1e-6, distance=10).bytes == 4 * MAX_BYTES
 
 
+def test_the_lookahead_grows_faster_only_at_a_real_distance():
+    rows = [Ahead(2, distance=each).after_handlers(1, 1e-6).rows for each in (0, 0.004, 0.04)]
+    assert rows == [4, 4, 32]
+
+
 def test_a_short_lease_keeps_distant_batches_small():
     rows = [grown(1e-6, distance=0.04, lease=each).rows for each in (1, 3, 6, 30)]
     assert rows == [BATCH, BATCH, 2 * BATCH, 8 * BATCH]
