@@ -30,7 +30,7 @@ from tests.cluster.nodes import start_galera
 from tests.django.conftest import PRELUDE, django_database
 from tests.flow import support as flow
 from tests.internals import let_all_lapse
-from tests.schedule.test_shared import HOST
+from tests.schedule.test_shared import HOST, stop_and_check_ticks
 from tests.support import LEDGER, Database, Mailing, effects, eventually, keys
 
 noted = []
@@ -328,12 +328,7 @@ def test_schedulers_on_every_node_run_each_tick_once(dbs, spawn, tmp_path):
 
     hosts = [spawn(HOST, db.url) for db in dbs]
     eventually(lambda: len(runs("quick")) > 25, timeout=40)
-    for host in hosts:
-        host.terminate()
-    for host in hosts:
-        assert "[error]" not in host.ends()
-    assert all(int(a) < int(b) for a, b in itertools.pairwise(runs("quick")))
-    assert set(runs("slow")[1::2]) == {"ended"} and "ended" not in runs("slow")[::2]
+    stop_and_check_ticks(hosts, runs)
 
 
 def test_a_node_without_a_majority_is_left_for_the_one_that_the_proxy_now_gives(dbs, nodes):

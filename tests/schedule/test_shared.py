@@ -51,18 +51,22 @@ def runs(tmp_path):
     return lambda job: [line.split()[1] for line in path.read_text().splitlines() if job in line]
 
 
-def test_across_hosts_each_tick_runs_once_and_no_job_overlaps_itself(empty, spawn, runs):
-    hosts = [spawn(HOST, empty.url) for _ in range(3)]
-    for host in hosts:
-        host.says("loop.started")
-    before = len(runs("quick"))
-    eventually(lambda: len(runs("quick")) > before + 12 and len(runs("slow")) > 6)
+def stop_and_check_ticks(hosts, runs):
     for host in hosts:
         host.terminate()
     for host in hosts:
         assert "[error]" not in host.ends()
     assert all(int(a) < int(b) for a, b in itertools.pairwise(runs("quick")))
     assert set(runs("slow")[1::2]) == {"ended"} and "ended" not in runs("slow")[::2]
+
+
+def test_across_hosts_each_tick_runs_once_and_no_job_overlaps_itself(empty, spawn, runs):
+    hosts = [spawn(HOST, empty.url) for _ in range(3)]
+    for host in hosts:
+        host.says("loop.started")
+    before = len(runs("quick"))
+    eventually(lambda: len(runs("quick")) > before + 12 and len(runs("slow")) > 6)
+    stop_and_check_ticks(hosts, runs)
     assert len(empty.execute("SELECT id FROM looper_tasks WHERE key_lock IS NOT NULL")) == 2
 
 
