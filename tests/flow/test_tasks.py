@@ -1,6 +1,7 @@
 """Tasks with priorities, groups and limits."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from sqlalchemy import inspect
@@ -40,9 +41,11 @@ def test_a_running_worker_takes_up_groups_when_a_task_has_one(empty, logs):
         eventually(
             lambda: len(ran) == 2 and "looper_flow" in inspect(empty.engine).get_table_names()
         )
+        # All are due beforehand, or a claim that read the clock among them would see only some.
+        past = datetime.now(UTC) - timedelta(minutes=1)
         with empty.engine.begin() as connection:
-            for group in ["big"] * 50 + ["small"]:
-                offload(connection, note, args=[group], group=group)
+            for n, group in enumerate(["big"] * 50 + ["small"]):
+                offload(connection, note, args=[group], group=group, at=past + timedelta(seconds=n))
         eventually(lambda: len(ran) == 53)
     assert ran.index("small") < 6 and logs("table.unindexed") == []
 
