@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from looper import log
+from looper.db.errors import Busy
 from looper.db.outage import Outage
 from looper.db.resolve import source_of
 from looper.db.transaction import ORDINARY, Deadline
@@ -192,10 +193,11 @@ class Holder:
                     over.set()
 
     def _renew(self, over: threading.Event) -> None:
-        period = self.ledger.spec.lease
-        # Often enough that a renewal which failed is tried several times within the grace.
-        while not over.wait(min(period / 20, 1)):
-            self.leases.renew(self.ledger, self.outage)
+        period, locked_out = self.ledger.spec.lease, False
+        # Often enough that a renewal which failed is tried several times within the grace. A lock
+        # may be free only for a moment, so the wait for one has no breaks.
+        while not over.wait(0 if locked_out else min(period / 20, 1)):
+            locked_out = isinstance(self.leases.renew(self.ledger, self.outage), Busy)
             for lease in self.leases.all() if self._lends else ():
                 if len(lease.keys) > len(lease.waiting):
                     lease.used_at = time.monotonic()

@@ -118,23 +118,28 @@ class Leases:
             lease.keys.clear()
             lease.waiting.clear()
 
-    def renew(self, ledger: Ledger, outage: Outage) -> None:
-        """Once any lease is a sixth of the way through, renew all but the youngest together."""
+    def renew(self, ledger: Ledger, outage: Outage) -> Exception | None:
+        """Once any lease is a sixth of the way through, renew all but the youngest together.
+
+        Returns the error, if that failed.
+        """
         now, period = time.monotonic(), ledger.spec.lease / 6
         with self._lock:
             due = [each for each in self._leases.values() if now - each.renewed_at > period / 2]
             held = {lease.token: list(lease.keys) for lease in due}
         if not any(now - lease.renewed_at > period for lease in due):
-            return outage.passed("renew")
+            outage.passed("renew")
+            return None
         deadline = Deadline(ledger.grace, silence=max(ledger.grace / 2, 1), urgent=True)
         try:
             work = functools.partial(renew, ledger, held)
             renewed = set(due[-1].scope.run(ledger.run, work, deadline))
         except Exception as error:
             outage.failed("renew", error)
-            return
+            return error
         outage.passed("renew")
         with self._lock:
             for lease in due:
                 if lease.keys <= renewed:  # an entry that was locked is tried at the next tick
                     lease.renewed_at = now
+        return None

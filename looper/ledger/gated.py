@@ -44,7 +44,7 @@ class GatedSearch(Search):
 
     def _open(self, tx: Transaction, draft: Draft, demand: Demand, *, lock: bool) -> Allowance:
         """Ask the gate what this claim may take."""
-        patient = self.retries.is_patient()
+        patient = self.retries.grace.is_patient()
         allowance = self.gate.look(tx, demand.capacity, lock=lock, patient=patient)
         draft.admission.slots, draft.admission.in_turn = allowance.slots, allowance.in_turn
         if lock:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from looper.db.dialects.base.ops import OVERSIZE, Candidate
 from looper.db.transaction import Transaction
 from looper.db.types import DriverRow, Key, Params, Value
+from looper.ledger.grace import Grace
 from looper.ledger.ledger import Ledger
 from looper.ledger.recover import is_ours, recover_expired
 from looper.ledger.sql import Sql
@@ -35,28 +36,21 @@ class Retries:
         self.throttle = Throttle(cheap=0.001, longest=ledger.spec.lease / 2, samples=2, rest=500)
         self._due: deque[Candidate] = deque()
         self._unread = False  # the next wait to end is yet to be looked up
-        self._cut_offs = 0
-        self._patient_until = float("-inf")
+        self.grace = Grace(ledger)
         self._retry_went_last = False
 
     def scan(self, tx: Transaction, sql: Sql, window: Params) -> bool:
         """Read the due entries, and deal with expired ones. Returns whether it changed any."""
-        found, changed, patient = self._find(tx, sql, window), False, self.is_patient()
+        found, changed, grace = self._find(tx, sql, window), False, self.grace
         if expired := [key for key, position, *_ in found if position < 0]:
+            patient = not grace.may_take_over(tx)
             if changed := recover_expired(self._ledger, tx, expired, patient=patient):
                 found = self._find(tx, sql, window)
-            if patient:
-                self.throttle.want(self._patient_until)
+            if grace.is_patient() or grace.owes_turns:
+                self.throttle.want(max(grace.patient_until, time.monotonic()))
         self._keep([row for row in found if row[1] >= 0])
         self._unread = True
         return changed
-
-    def is_patient(self) -> bool:
-        """Holders may have shared an outage, so they get the whole grace from its end."""
-        if self._cut_offs != self._ledger.transactor.cut_offs:
-            self._cut_offs = self._ledger.transactor.cut_offs
-            self._patient_until = time.monotonic() + self._ledger.grace
-        return time.monotonic() < self._patient_until
 
     def _keep(self, rows: Sequence[DriverRow]) -> None:
         self._due = deque(Candidate(*row) for row in rows)

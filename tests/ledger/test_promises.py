@@ -23,9 +23,20 @@ from sqlalchemy import (
     text,
 )
 
-from looper import Backoff, ClaimLost, Counts, Flag, GiveUp, Outbox, Worker, next_for_delivery
+from looper import (
+    Backoff,
+    ClaimLost,
+    Counts,
+    Flag,
+    GiveUp,
+    Limit,
+    Outbox,
+    Worker,
+    next_for_delivery,
+    threads,
+)
 from looper.ledger.schema import ERROR_LIMIT
-from tests.internals import ledger_of, renew
+from tests.internals import ledger_of, let_all_lapse, renew
 from tests.support import LEDGER, Time, deliver_all, effects, eventually, keys, mailings, utc
 
 
@@ -121,6 +132,45 @@ def test_a_write_longer_than_the_lease_robs_no_one_and_costs_no_attempt(db):
             done.set()
             time.sleep(0.5)
     assert (seen, db.delivered(), db.entries()) == ([1], [1], [])
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"group_by": "body"}, {"limit": Limit(running=9)}],
+    ids=["plain", "groups", "limit"],
+)
+def test_a_holder_that_was_locked_out_for_all_of_its_grace_keeps_its_row(db, rival, options):
+    db.add()
+    outbox = Outbox("mailings", lease=1.5, **options)
+    with next_for_delivery(db.engine, outbox)[0]:
+        assert not rival(outbox)
+        for _ in range(3):
+            with db.engine.begin() as connection:
+                connection.execute(
+                    text(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now"),
+                    {"now": time.time()},
+                )
+                time.sleep(0.7)
+            assert not rival(outbox)
+    assert db.delivered() == [1]
+
+
+@pytest.mark.only("sqlite")
+def test_a_dead_holders_row_comes_back_while_the_application_keeps_writing(db, rival):
+    db.add()
+    (held,), over = next_for_delivery(db.engine, "mailings"), threading.Event()
+    let_all_lapse()
+
+    def write():
+        while not over.wait(0.005):
+            with db.engine.begin() as connection:
+                connection.execute(effects.insert().values(mailing_id=0))
+                time.sleep(0.01)
+
+    db.execute(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now", {"now": time.time()})
+    with threads.beside("writer", write, over):
+        assert keys(rival()) == [held.key]
 
 
 @pytest.mark.only("sqlite")
