@@ -93,11 +93,13 @@ def take(holder: Holder, limit: int, kind: type[Claims[UserRow]] = Claims) -> Cl
         if holder.gave_back:
             holder.sync()
         suspect = bool(search.suspects)
-        batch, rows = holder.claim(Demand(limit, thorough=True, suspect=suspect, capacity=capacity))
+        batch, lease = holder.claim(
+            Demand(limit, thorough=True, suspect=suspect, capacity=capacity)
+        )
         holder.outage.passed("claim")
         claims = kind()
         claims.limit = limit
-        for attempt in [Attempt(holder, *row) for row in rows]:
+        for attempt in [Attempt(holder, lease, *row) for row in batch.items()]:
             if search.suspects and not suspect:
                 attempt.give_back()  # a script that makes one call would never get round to them
             elif attempt.error is None:

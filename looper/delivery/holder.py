@@ -1,6 +1,5 @@
 """One process's hold on one outbox: claiming, and the threads that keep what it has claimed."""
 
-import itertools
 import math
 import os
 import threading
@@ -35,9 +34,7 @@ from looper.table.spec import Spec
 
 _LINGER_SECONDS = 2
 
-# A claimed row that has not started. A batch's attempts, made all at once, would set off the
-# garbage collector for each batch, and so stall the process. Tuples are reused.
-QueuedRow: TypeAlias = tuple[Lease, Key, UserRow]
+Claimed: TypeAlias = tuple[ClaimedBatch, Lease]
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,7 @@ class Holder:
         """How long a claim has taken lately, when nothing held it up."""
         return min(self._durations.copy(), default=0)
 
-    def claim(self, demand: Demand) -> tuple[ClaimedBatch, list[QueuedRow]]:
+    def claim(self, demand: Demand) -> Claimed:
         self._tally.write()
         began = time.monotonic()
         batch = claim_batch(self.search, demand, self._abandon)
@@ -117,7 +114,7 @@ class Holder:
             lease.claimed_at = -math.inf
         if batch.admission.starts and isinstance(self.search, GatedSearch):
             lease.pacer = Pacer(self.search.gate, batch.admission, self.outage, lends=self._lends)
-        return batch, list(zip(itertools.repeat(lease), batch.keys, batch.rows))
+        return batch, lease
 
     def give_back(self, lease: Lease, key: Key) -> None:
         """Release a row and those in turn behind it, unless it has started. Safe in a finalizer."""
@@ -127,9 +124,9 @@ class Holder:
             key = lease.turns and lease.turns.after.get(key)
 
     def _abandon(self, batch: ClaimedBatch) -> None:
-        self._give_back_waiting(self.hold(batch))
+        self.give_back_waiting(self.hold(batch))
 
-    def _give_back_waiting(self, lease: Lease) -> None:
+    def give_back_waiting(self, lease: Lease) -> None:
         for key in list(lease.waiting):
             self.give_back(lease, key)
 
@@ -158,7 +155,7 @@ class Holder:
     def close(self) -> None:
         """Give back what never started, and wait for the outcomes. Running rows stay held."""
         for lease in self.leases.all():
-            self._give_back_waiting(lease)
+            self.give_back_waiting(lease)
         self.flush()
 
     def hold(self, batch: ClaimedBatch) -> Lease:
@@ -203,5 +200,5 @@ class Holder:
                     lease.used_at = time.monotonic()
                 elif time.monotonic() - lease.used_at > period:
                     # A reference cycle or a kept traceback may hold claims that no one will enter.
-                    self._give_back_waiting(lease)
+                    self.give_back_waiting(lease)
         self.outage.passed("renew")

@@ -4,6 +4,7 @@ import functools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Lease:
     Attributes:
         keys: Those that are not settled yet.
         waiting: Those that have not started, in order. Whoever pops one decides its fate.
+        queued: Those that a worker has put in line for its slots, with their rows.
         readings: Of those that have been read again.
         delivered: The recorder's inbox for the usual outcome.
         results: What handlers have left to be stored with their rows' outcomes.
@@ -41,8 +43,9 @@ class Lease:
         self.token, self.witness, self.present = batch.token, batch.witness, batch.present
         self.attempts, self.doomed = batch.attempts, batch.doomed
         self.scope = scope.current()
-        self.keys = set(batch.keys)
         self.waiting = dict.fromkeys(batch.keys, True)
+        self.keys = set(self.waiting)
+        self.queued: deque[tuple[Key, UserRow]] = deque()
         self.readings: dict[Key, Reading] = {}
         self.delivered: list[Key] = []
         self.results: dict[Key, str] = {}

@@ -23,7 +23,7 @@ from looper.ledger.settle import settle
 from looper.ledger.write import Grant, SettleResult
 
 _TRICKLE, _GATHER_SECONDS = 100, 0.01
-_LARGEST_SET, _DOUBLING_SECONDS = 16_000, 3
+_DOUBLING_SECONDS = 3
 _IN_BACKGROUND = Deadline(lock_wait=0.05)
 
 
@@ -53,7 +53,8 @@ class Recorder:
         self._inbox: queue.SimpleQueue[Lease | Finished | threading.Event] = queue.SimpleQueue()
         self._passing = threading.Lock()  # with no thread of its own, any caller does a pass
         self._backlog = Backlog()
-        self._largest, self._largest_at = _LARGEST_SET, 0.0  # that the database last took
+        self._most = search.ledger.transactor.dialect.largest_set
+        self._largest, self._largest_at = self._most, 0.0  # that the database last took
 
     @property
     def put_off(self) -> int:
@@ -71,8 +72,8 @@ class Recorder:
     @property
     def set_size(self) -> int:
         """How many rows to write at once. It grows back, as what slowed the marks may pass."""
-        doublings = int(min((time.monotonic() - self._largest_at) / _DOUBLING_SECONDS, 14))
-        return min(self._largest << doublings, _LARGEST_SET)
+        doublings = int(min((time.monotonic() - self._largest_at) / _DOUBLING_SECONDS, 15))
+        return min(self._largest << doublings, self._most)
 
     def delivered(self, lease: Lease, key: Key) -> None:
         """Submit the usual outcome. The recorder hears of it once, however many rows follow."""

@@ -22,7 +22,7 @@ class Turns(Succession):
         self.handed_out = False
         last: dict[str, Key] = {}
         groups = batch.admission.groups
-        for key, row in zip(batch.keys, batch.rows, strict=False):
+        for key, row in batch.items():
             if (earlier := last.get(group := groups.get(key, ""))) is not None:
                 self.after[earlier], self.before[key], self.rows[key] = key, earlier, row
             last[group] = key

@@ -41,6 +41,9 @@ def _transact(
     def claim(tx: Transaction) -> Draft:
         if drafts:
             search.rewind()
+        if demand.wait_for_turn:
+            ledger.clock.now(tx, within=0)  # drivers begin only with a first statement
+            demand.wait_for_turn()
         draft = Draft(bare or ledger.sql, Room(demand.rows, demand.bytes))
         drafts.append(draft)
         with contextlib.nullcontext() if bare else draft.sql.ops.sparing_memory(tx):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Demand:
     Attributes:
         thorough: An empty claim must mean that no row is free anywhere.
         suspect: Claim the first of the suspects, by itself, in place of searching.
+        wait_for_turn: Called once its transaction has begun, before it looks for rows.
         on_chosen: Called once the rows are chosen, before they are loaded and committed.
     """
 
@@ -34,6 +35,7 @@ class Demand:
     suspect: bool = False
     capacity: Capacity = field(default_factory=Capacity)
     deadline: Deadline = ORDINARY
+    wait_for_turn: Callable[[], object] | None = None
     on_chosen: Callable[[], object] = bool
 
 
@@ -71,6 +73,9 @@ class ClaimedBatch:
     gave_way: bool
     alone: bool
     admission: Admission
+
+    def items(self) -> Iterator[tuple[Key, UserRow]]:
+        return zip(self.keys, self.rows, strict=False)  # it has no rows if its load failed
 
 
 @dataclass

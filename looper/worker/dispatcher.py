@@ -5,13 +5,13 @@ import time
 from dataclasses import replace
 
 from looper.db.transaction import Deadline
-from looper.delivery.holder import Holder, QueuedRow
-from looper.delivery.leases import FRESH_SECONDS
+from looper.delivery.holder import Claimed, Holder
+from looper.delivery.leases import FRESH_SECONDS, Lease
 from looper.ledger.admission import Capacity
 from looper.ledger.draft import ClaimedBatch, Demand
 from looper.worker import sizing
 from looper.worker.pacing import Contention, Rate
-from looper.worker.prefetch import DEPTH, Claimed, Prefetch
+from looper.worker.prefetch import DEPTH, Prefetch
 from looper.worker.runners.base import Runner
 from looper.worker.suspects import Isolation
 
@@ -65,7 +65,7 @@ class Dispatcher:
         if aside := self._contention.wait(time.monotonic()):
             return min(longest, aside)
         if not wanted or self._suspects.bars_others:
-            behind = load.is_behind(self._ahead.backlog)
+            behind = load.is_behind(self._ahead)
             return min(longest, self._rate.wait, FRESH_SECONDS if behind else math.inf)
         if self._suspects.has_next and load.free and not self._prefetch:
             started = self._suspects.start_next(self._demand(1, load), busy=load.busy > 0)
@@ -115,18 +115,19 @@ class Dispatcher:
         self._full_speed = False
         return self._prefetch.take() if self._prefetch else self._holder.claim(demand)
 
-    def _hand_out(self, batch: ClaimedBatch, rows: list[QueuedRow]) -> ClaimedBatch:
-        ledger, is_whole = self._holder.ledger, len(rows) > self._ahead.rows / 2
+    def _hand_out(self, batch: ClaimedBatch, lease: Lease) -> ClaimedBatch:
+        ledger, rows = self._holder.ledger, len(batch.keys)
+        is_whole = rows > self._ahead.rows / 2
         # In order, the next claim would find these same groups still held.
         self._full_speed = (
             batch.filled and is_whole and self._ahead.overlaps and not ledger.spec.in_order
         )
         batches = len(set(batch.admission.groups.values())) or bool(rows) if self._batch_size else 0
-        self._rate.spend(batches or len(rows))
-        self._runner.give(rows)
+        self._rate.spend(batches or rows)
+        self._runner.give(lease, batch.items())
         if rows:
             times = self._holder.claim_seconds, ledger.clock.distance
-            self._ahead = self._ahead.after_claim(len(rows), batch.size, *times)
+            self._ahead = self._ahead.after_claim(rows, batch.size, *times)
         if batch.gave_way and self._can_be_spared():
             self._contention.gave_way(time.monotonic())
             self._full_speed = False

@@ -1,16 +1,24 @@
 """At full speed, one claim reads its rows and commits while the next looks for more."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
 
-from looper.delivery.holder import Holder, QueuedRow
-from looper.ledger.draft import ClaimedBatch, Demand
+from looper.delivery.holder import Claimed, Holder
+from looper.ledger.draft import Demand
 from looper.threads import ThreadPool
 
-Claimed = tuple[ClaimedBatch, list[QueuedRow]]
 DEPTH = 2
+_DISTANT_SECONDS, _EARLY_SECONDS = 0.001, 1
+# Held by a claim that has begun its transaction before its turn. Several of those could take all
+# the connections from the claims that they wait for.
+_early = threading.Lock()
+
+
+class _TooEarly(Exception):
+    """The claim ahead is slow. Behind a pooler, it may be waiting for this very connection."""
 
 
 class Prefetch:
@@ -36,14 +44,30 @@ class Prefetch:
     def _claim(
         self, demand: Demand, before: threading.Event, earlier: list[futures.Future[Claimed]]
     ) -> Claimed:
+        holder, waiting = self._holder, contextlib.ExitStack()
+
+        def wait_for_turn(seconds: float | None = _EARLY_SECONDS) -> None:
+            with waiting:
+                if not before.wait(seconds):  # or the later batch could get the older rows
+                    raise _TooEarly
+                if holder.search.starts_from_top:
+                    futures.wait(earlier)  # it would race with them for their own rows
+
         try:
-            self._holder.search.prepare(demand.deadline)  # while there is nothing else to do
-            before.wait()  # or the later batch could get the older rows
-            if self._holder.search.starts_from_top:
-                futures.wait(earlier)  # from the top, it would race with them for their own rows
-            return self._holder.claim(demand)
+            holder.search.prepare(demand.deadline)  # while there is nothing else to do
+            if self._begins_slowly and not before.is_set() and _early.acquire(blocking=False):
+                waiting.callback(_early.release)
+                with waiting, contextlib.suppress(_TooEarly):
+                    return holder.claim(replace(demand, wait_for_turn=wait_for_turn))
+            wait_for_turn(None)
+            return holder.claim(demand)
         finally:
             demand.on_chosen()
+
+    @property
+    def _begins_slowly(self) -> bool:
+        ledger = self._holder.ledger
+        return ledger.transactor.dialect.slow_begin and ledger.clock.distance > _DISTANT_SECONDS
 
     def take(self) -> Claimed:
         """Wait for the oldest claim."""
@@ -65,14 +89,13 @@ class Prefetch:
     def arrived(self) -> int:
         """How many rows are held, and have yet to be taken."""
         results = (each.result() for each in self._claims if each.done() and not each.exception())
-        return sum(len(rows) for _, rows in results)
+        return sum(len(batch.keys) for batch, _ in results)
 
     def give_back(self) -> None:
         while self._claims:
-            claim = self._pop()
-            _, rows = (None, []) if claim.exception() else claim.result()
-            for lease, key, _ in rows:
-                self._holder.give_back(lease, key)
+            if not (claim := self._pop()).exception():
+                _, lease = claim.result()
+                self._holder.give_back_waiting(lease)
 
     def close(self) -> None:
         self._threads.close()

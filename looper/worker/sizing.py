@@ -40,13 +40,15 @@ class Load:
     def free(self) -> int:
         return max(self.slots - self.busy, 0)
 
-    def is_behind(self, backlog: int = BATCH) -> bool:
+    def is_behind(self, ahead: "Ahead") -> bool:
         """Whether too many finished rows would run again after a crash.
 
-        Those that someone has locked get more room, so that they don't hold up the rest.
+        What counts is how many it may come to, so they can have the place of rows that are not
+        queued. Those that someone has locked get more room, so that they don't hold up the rest.
         """
+        backlog = ahead.backlog + max(2 * ahead.rows - self.queued - self.coming, 0)
         most = min(backlog, 2 * self.set_size) + self.slots
-        return self.unrecorded - self.put_off > most or self.unrecorded > backlog + 3 * BATCH
+        return self.unrecorded - self.put_off > most or self.unrecorded > ahead.backlog + 3 * BATCH
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,6 @@ def demand(load: Load, ahead: Ahead) -> int:
     free = max(load.free - load.coming, 0)
     # Free slots count for little while a whole batch has yet to be started.
     enough = max(ahead.low_water, BATCH if free else 0)
-    if load.is_behind(ahead.backlog) or load.queued + load.coming > enough:
+    if load.is_behind(ahead) or load.queued + load.coming > enough:
         return 0
     return min(free + ahead.rows, max(ahead.rows, 2 * BATCH))

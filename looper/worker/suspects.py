@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from looper.delivery.holder import Holder, QueuedRow
+from looper.delivery.holder import Holder
 from looper.delivery.leases import Lease
 from looper.ledger.draft import ClaimedBatch, Demand
 
@@ -11,9 +11,7 @@ from looper.ledger.draft import ClaimedBatch, Demand
 class Isolation:
     """Owns the one suspect that is running."""
 
-    def __init__(
-        self, holder: Holder, hand_out: Callable[[ClaimedBatch, list[QueuedRow]], object]
-    ) -> None:
+    def __init__(self, holder: Holder, hand_out: Callable[[ClaimedBatch, Lease], object]) -> None:
         self._holder, self._hand_out = holder, hand_out
         self._lease: Lease | None = None
         self._alone = False
@@ -35,8 +33,7 @@ class Isolation:
         is_last_attempt = next(iter(self._holder.search.suspects.values()))
         if is_last_attempt and busy:
             return False
-        batch, rows = self._holder.claim(replace(demand, rows=1, suspect=True))
-        self._hand_out(batch, rows)
-        for lease, _, _ in rows:
-            self._lease, self._alone = lease, batch.alone
+        batch, lease = self._holder.claim(replace(demand, rows=1, suspect=True))
+        self._hand_out(batch, lease)
+        self._lease, self._alone = lease, batch.alone
         return True

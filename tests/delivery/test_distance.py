@@ -7,10 +7,14 @@ import time
 
 import pytest
 from sqlalchemy import event
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from looper import Backoff, GiveUp, Outbox, Postpone, Worker, next_for_delivery
 from looper.db.transaction import Deadline
+from looper.ledger.draft import Demand
 from looper.ledger.renew import renew
+from looper.worker.prefetch import Prefetch
+from tests.benchmarks.harness import fill
 from tests.internals import ledger_of
 from tests.relay import Relay
 from tests.support import LEDGER, deliver_all, eventually, keys, utc
@@ -226,3 +230,39 @@ def test_the_distance_is_measured_afresh_when_a_farther_server_takes_over(db, re
         relay.drop()
         ledger.run(lambda tx: ledger.clock.now(tx, within=0))
         assert ledger.clock.distance >= 2 * relay.delay
+
+
+@pytest.mark.only("postgresql")
+def test_a_claim_begins_before_its_turn_but_does_not_keep_its_connection_for_long(db, relay):
+    db.add(4)
+    relay.delay = 0.002
+    waiting = (
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = :name AND state LIKE 'idle in%'"
+    )
+    with engine_for(relay.url) as engine:
+        with (claim := next_for_delivery(engine, "mailings", limit=1)[0]):
+            holder = claim._attempt.holder
+        prefetch = Prefetch(holder, on_arrival=bool)
+        with holder.search.lock:  # so the first claim can't choose its rows, nor even begin
+            prefetch.start(Demand(2))
+            prefetch.start(Demand(2))
+            for count in (1, 0):
+                eventually(lambda n=count: db.execute(waiting, {"name": db.name}) == [(n,)])
+        assert [list(prefetch.take()[0].keys) for _ in range(2)] == [[2, 3], [4]]
+        prefetch.close()
+        holder.close()
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_distant_worker_at_full_speed_sends_each_row_once(db, relay, driver):
+    fill(db, 12_000)
+    relay.delay, seen = 0.002, []
+    url = relay.url.replace("psycopg", driver)
+    engine = create_async_engine(url) if driver == "asyncpg" else url
+
+    async def deliver(row):
+        seen.append(row.id)
+
+    Worker(engine, Outbox("mailings", lease=LEASE), deliver=deliver).drain()
+    assert sorted(seen) == list(range(1, 12_001)) and not db.pending()

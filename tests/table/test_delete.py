@@ -234,3 +234,14 @@ def test_a_job_that_takes_the_key_and_differs_in_any_column_is_not_deleted(empty
     else:
         assert (steps, left(empty)) == ([1], [1])
         assert "AUTOINCREMENT" in outbox.failed(empty.engine)[0].error
+
+
+@pytest.mark.parametrize("columns", ["id", "body, id", "body, id, note"])
+def test_a_row_has_its_key_wherever_that_column_stands(empty, columns):
+    kinds = {"id": "VARCHAR(9) PRIMARY KEY", "body": "VARCHAR(9)", "note": "VARCHAR(9)"}
+    names = columns.split(", ")
+    create(empty, "jobs", ", ".join(f"{name} {kinds[name]}" for name in names))
+    empty.execute(f"INSERT INTO jobs VALUES ({', '.join(map(repr, names))})")
+    outbox = Outbox("jobs", scheduled_at=None, delivered=Delete())
+    with next_for_delivery(empty.engine, outbox)[0] as row:
+        assert list(row) == names

@@ -53,6 +53,13 @@ def test_a_row_is_as_sqlalchemy_gives_it(empty, events, parse, waits):
     assert repr(rows) == repr(expected) and ("Decimal" in repr(rows)) == bool(parse)
 
 
+@pytest.mark.only("postgresql")
+def test_json_that_was_stored_with_spaces_around_it_is_parsed(empty, events):
+    empty.execute("UPDATE events SET body = CAST(:body AS json)", {"body": "\r\n\t [1, 2]\n "})
+    with next_for_delivery(empty.engine, Outbox(events, timezone="UTC"), limit=1)[0] as row:
+        assert row.body == [1, 2]
+
+
 def test_a_value_that_cannot_be_parsed_fails_its_row_alone_and_is_not_quoted(empty, events):
     def parse(text):
         if "text" in str(text):

@@ -1,5 +1,6 @@
 """How many rows a worker claims, with no database and no clock."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -45,6 +46,16 @@ def test_rows_that_a_crash_would_repeat_are_bounded():
     assert demand(load(unrecorded=5 * BATCH, put_off=5 * BATCH), Ahead()) == 0
 
 
+def test_finished_rows_may_have_the_place_of_queued_ones_within_the_same_bound():
+    ahead, held = Ahead(BATCH, pace=1e6, claim_seconds=1), []
+    for queued, coming, unrecorded in itertools.product(range(0, 5 * BATCH, 250), repeat=3):
+        now = Load(1, 1 + queued, queued, unrecorded, put_off=0, set_size=16_000, coming=coming)
+        if wanted := demand(now, ahead):
+            held.append(queued + coming + unrecorded + wanted)
+    assert max(held) == 4 * BATCH
+    assert demand(Load(1, 1, 0, 2 * BATCH, put_off=0, coming=BATCH), ahead) == BATCH
+
+
 def test_a_rate_spreads_rows_out_and_saves_up_for_no_burst():
     rate = Rate(10, now=0)
     assert rate.allowed(0) == 1
@@ -55,8 +66,10 @@ def test_a_rate_spreads_rows_out_and_saves_up_for_no_burst():
 
 
 def test_a_worker_that_can_record_only_small_sets_lets_few_rows_wait():
-    assert not Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0).is_behind()
-    assert Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0, set_size=20).is_behind()
+    assert not Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0).is_behind(Ahead())
+    assert Load(slots=8, busy=0, queued=0, unrecorded=100, put_off=0, set_size=20).is_behind(
+        Ahead()
+    )
 
 
 def grown(seconds_each, slots=1, **measured):

@@ -6,12 +6,14 @@ import contextvars
 import math
 import time
 from collections import deque
+from collections.abc import Iterable
 
 from looper.control import Control
+from looper.db.types import Key, UserRow
 from looper.delivery.attempt import Attempt
 from looper.delivery.batch import batch_from
-from looper.delivery.holder import Holder, QueuedRow
-from looper.delivery.leases import FRESH_SECONDS
+from looper.delivery.holder import Holder
+from looper.delivery.leases import FRESH_SECONDS, Lease
 from looper.errors import Postpone
 from looper.worker.handler import Caller, Handler
 from looper.worker.runners.shares import Shares
@@ -42,7 +44,9 @@ class Runner(abc.ABC):
     def __init__(self, count: int, handler: Handler, holder: Holder, control: Control) -> None:
         self.handler, self.holder, self.control = handler, holder, control
         self.slots = [Slot(handler) for _ in range(count)]
-        self.queue: deque[QueuedRow] = deque()
+        # A lease is here once for each row in its `queued`. An object for each row that led to
+        # its lease would set off the garbage collector's slowest round, and stall the process.
+        self.queue: deque[Lease] = deque()
         self.shares = Shares()
         self.closing = False
         self.lazy = holder.ledger.target.rows.lazy
@@ -61,17 +65,19 @@ class Runner(abc.ABC):
         rows = sum(slot.finished + slot.batched for slot in self.slots)
         return rows, sum(slot.seconds for slot in self.slots)
 
-    def give(self, rows: list[QueuedRow]) -> None:
-        if rows and (turns := rows[0][0].turns):
-            rows, turns.handed_out = [row for row in rows if row[1] not in turns.before], True
-        self._given += len(rows)
-        self.queue.extend(rows)
-        self.ring(len(rows))
+    def give(self, lease: Lease, rows: Iterable[tuple[Key, UserRow]]) -> None:
+        if turns := lease.turns:
+            rows, turns.handed_out = [row for row in rows if row[0] not in turns.before], True
+        lease.queued.extend(rows)
+        count = len(lease.queued)
+        self._given += count
+        self.queue.extend([lease] * count)
+        self.ring(count)
 
     def is_stuck(self) -> bool:
         """Whether rows are going stale while every slot is taken."""
         try:
-            lease, _, _ = self.queue[0]
+            lease = self.queue[0]
         except IndexError:
             return False
         stale = time.monotonic() - lease.claimed_at > FRESH_SECONDS
@@ -81,7 +87,8 @@ class Runner(abc.ABC):
         """Give back every row that has not started."""
         with contextlib.suppress(IndexError):
             while True:
-                lease, key, _ = self.queue.pop()
+                lease = self.queue.pop()
+                key, _ = lease.queued.pop()
                 self.holder.give_back(lease, key)
                 self._given -= 1
         self.take_back_deferred(math.inf)
@@ -110,9 +117,10 @@ class Runner(abc.ABC):
         control = self.control
         while self.queue:
             try:
-                lease, key, row = self.queue.popleft()
+                lease = self.queue.popleft()
             except IndexError:
                 break
+            key, row = lease.queued.popleft()
             if len(self.queue) == self.low_water:
                 control.wake()
             if control.stopping or control.paused:
@@ -137,14 +145,17 @@ class Runner(abc.ABC):
         slot.batched += len(members) - 1
         if lease.share and (deferred := self.shares.leave(lease.groups[attempt.key])):
             slot.queued += 1
-            self.queue.appendleft(deferred)
+            its_lease, its_key, row = deferred
+            its_lease.queued.appendleft((its_key, row))
+            self.queue.appendleft(its_lease)
         if not lease.turns or (key := lease.turns.after.get(members[-1].key)) not in lease.waiting:
             return
         if time.monotonic() - lease.claimed_at > FRESH_SECONDS:
             self.holder.give_back(lease, key)  # by now another group, or a late row, may be next
         else:
             slot.queued += 1
-            self.queue.append((lease, key, lease.turns.rows[key]))
+            lease.queued.append((key, lease.turns.rows[key]))
+            self.queue.append(lease)
 
     def finish(self, attempt: Attempt, error: BaseException | None) -> None:
         if attempt.released and error is None:

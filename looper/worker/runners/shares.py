@@ -5,8 +5,12 @@ Rows are claimed ahead before it is known that they are slow, so equal turns are
 
 import threading
 from collections import Counter, defaultdict, deque
+from typing import TypeAlias
 
-from looper.delivery.holder import QueuedRow
+from looper.db.types import Key, UserRow
+from looper.delivery.leases import Lease
+
+QueuedRow: TypeAlias = tuple[Lease, Key, UserRow]
 
 
 class Shares:

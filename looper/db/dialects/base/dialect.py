@@ -70,6 +70,8 @@ class Dialect(abc.ABC):
     given_clock: ClassVar[str] = ":clock"  # this process's, in its place
     connections: ClassVar[int] = 4  # that are worth using at once
     quick_claim: ClassVar[int] = 2000  # about how many rows a claim takes in 25 ms
+    largest_set: ClassVar[int] = 16_000  # of outcomes that are written at once
+    slow_begin: ClassVar[bool] = False  # a transaction spends a round trip on beginning
     in_process: ClassVar[bool] = False  # there is no server
     loosely_typed: ClassVar[bool] = False  # a column may hold values of any type
     zero_marks_are_common: ClassVar[bool] = False  # and cost nothing to look for

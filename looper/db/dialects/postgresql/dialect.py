@@ -98,6 +98,8 @@ class PostgreSQL(Dialect):
     typed_times = PostgreSQLTimes
     text_times = PostgreSQLTextTimes
     watcher = Listener
+    largest_set = 32_000
+    slow_begin = True
     clock = "(SELECT date_part('epoch', statement_timestamp()))"
     given_clock = "CAST(:clock AS float8)"
 

@@ -9,6 +9,13 @@ from sqlalchemy import Connection
 from looper.db.transaction import cursor_of, driver_of
 from looper.db.types import DriverObject, Value
 
+_decode = json.JSONDecoder().raw_decode
+
+
+def _parse(text: str) -> Value:
+    """`json.loads`, less the checks that the server has made, which double a small value's time."""
+    return _decode(text.lstrip())[0]
+
 
 class Psycopg:
     """One connection. `_own` is the driver's object, past SQLAlchemy's adapter if it is async."""
@@ -58,9 +65,7 @@ class Psycopg:
         if not hasattr(loader := loader and loader(code, self._own), "loads"):
             return None
         load, encoding = loader.load, self._own.info.encoding
-        return (
-            json.loads if loader.loads is json.loads else lambda text: load(text.encode(encoding))
-        )
+        return _parse if loader.loads is json.loads else lambda text: load(text.encode(encoding))
 
     def keep_no_notifications(self) -> None:
         self._own.add_notify_handler(lambda _: None)

@@ -51,8 +51,7 @@ class PostgreSQLFlowOps(FlowOps):
         if won is None and found:
             return None
         keys, ids = list(map(itemgetter(0), found)), list(map(itemgetter(3), found))
-        rows = list(map(itemgetter(slice(4, None)), found)) if self.terms.value_columns else None
-        return GroupPage(keys, ids, size or 0, int(won or 0), rows)
+        return GroupPage(keys, ids, size or 0, int(won or 0), self.ops.values_in(found))
 
     def scan_groups(self, scan: GroupScan, groups: Sequence[Sequence[Value]]) -> tuple[str, Params]:
         if not scan.names:

@@ -24,7 +24,8 @@ from looper.db.types import DriverRow, Key, Params, UserColumn, Value
 
 # In a result of the fused claim, after the key has been folded:
 _KEY, _SIZE, _WON = itemgetter(0), itemgetter(2), itemgetter(3)
-_CANDIDATE, _VALUES = itemgetter(slice(3)), itemgetter(slice(4, None))
+_CANDIDATE = itemgetter(slice(3))
+_FIRST_VALUE = 4
 _STORED_STAMP = "split_part(digest, ',', 2)"
 _LONG, _MOST_GAPS = 100, 32  # each row of a range is compared with each gap
 
@@ -103,8 +104,22 @@ class PostgreSQLOps(LedgerOps):
             tail=[Candidate(*_CANDIDATE(row)) for row in found[-2:]],
             size=_SIZE(totals),
             won=int(won),
-            rows=list(map(_VALUES, found)) if self.terms.value_columns else None,
+            rows=self.values_in(found),
         )
+
+    @functools.cached_property
+    def _sent_columns(self) -> list[str]:
+        """The key is not sent again among the values: a UUID takes the driver long to make."""
+        columns, keys = self.terms.value_columns, self.terms.key_columns
+        sends_all = self.keys.composite or len(columns) == 1
+        return [column for column in columns if sends_all or column not in keys]
+
+    def values_in(self, found: Sequence[DriverRow]) -> list[DriverRow] | None:
+        """The `value_columns` of each candidate that a fused claim gave."""
+        columns, sent = self.terms.value_columns, self._sent_columns
+        places = [_FIRST_VALUE + sent.index(each) if each in sent else 0 for each in columns]
+        values = itemgetter(slice(_FIRST_VALUE, None)) if 0 not in places else itemgetter(*places)
+        return list(map(values, found)) if columns else None
 
     def fused_claim(self, search: Callable[[list[str]], str], *, grouped: bool = False) -> str:
         """Gives each candidate with its group and its values, and then a row of totals.
@@ -114,7 +129,7 @@ class PostgreSQLOps(LedgerOps):
         sizes and all but the latest position are left out, as each costs time on both sides.
         """
         terms, keys = self.terms, ", ".join(self.keys.names)
-        values = [f"{column} AS value_{n}" for n, column in enumerate(terms.value_columns)]
+        values = [f"{column} AS value_{n}" for n, column in enumerate(self._sent_columns)]
         entry = [f"{terms.digest} AS digest", f"{terms.due_if_found} AS due"]
         entry += [] if terms.seen_is_position else [f"{terms.seen} AS seen"]
         seen = "coalesce(looper_at, -1)" if terms.seen_is_position else "seen"
