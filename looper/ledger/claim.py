@@ -9,6 +9,7 @@ from sqlalchemy.exc import DataError, DBAPIError
 from looper.db.dialects.base.ops import Room
 from looper.db.transaction import Transaction
 from looper.ledger.draft import ClaimedBatch, Demand, Draft, Witness
+from looper.ledger.grace import TurnsOwed
 from looper.ledger.salvage import ROW_TROUBLE, Salvage
 from looper.ledger.search import Search
 from looper.ledger.sql import Sql
@@ -60,7 +61,11 @@ def _transact(
 
     committed = None
     try:
-        committed = ledger.run(claim, demand.deadline)
+        while committed is None:
+            try:
+                committed = ledger.run(claim, demand.deadline)
+            except TurnsOwed:
+                search.retries.grace.give_turns(demand.deadline)
         return committed
     finally:
         if committed is None:

@@ -12,6 +12,10 @@ from looper.ledger.schema import IN_GRACE
 _TURN_SECONDS, _TURNS = 0.01, 10
 
 
+class TurnsOwed(Exception):
+    """End the transaction, call `Grace.give_turns`, and try again."""
+
+
 class Grace:
     """Owns the reasons to doubt that: a shared outage, and a write lock that was never free."""
 
@@ -19,7 +23,7 @@ class Grace:
         self._ledger = ledger
         self._cut_offs, self._patient_until = 0, -math.inf
         self._turns = deque([-math.inf] * _TURNS, maxlen=_TURNS)  # when each was given
-        self._last_end = -math.inf  # of the graces that have been seen to run out
+        self._last_start = -math.inf  # of the graces that have been seen to run out
 
     @property
     def patient_until(self) -> float:
@@ -43,13 +47,12 @@ class Grace:
         tx.write()
         ended = f"flagged = {IN_GRACE} AND token IS NOT NULL AND held_until <= {sql.clock}"
         last_end = tx.scalar(f"SELECT max(held_until) FROM {sql.ledger} WHERE {ended}")
-        self._last_end = -math.inf if last_end is None else last_end
-        return last_end is not None and not self.owes_turns
-
-    @property
-    def owes_turns(self) -> bool:
-        """Whether a takeover waits for `give_turns`."""
-        return self._turns[0] < self._last_end
+        if last_end is None:
+            return False
+        self._last_start = last_end - ledger.grace
+        if self._turns[0] < self._last_start:
+            raise TurnsOwed
+        return True
 
     def give_turns(self, deadline: Deadline) -> None:
         """Leave the write lock to others, until it has been found free often enough."""
@@ -60,6 +63,5 @@ class Grace:
             return self._ledger.clock.now(tx)
 
         for _ in range(_TURNS):
-            if self.owes_turns:
+            if self._turns[0] < self._last_start:  # some may be left from a try that met a lock
                 self._turns.append(self._ledger.run(give_turn, deadline))
-        self._last_end = -math.inf  # in case the clock was set back, and the turns seem too early

@@ -41,7 +41,6 @@ class Search(abc.ABC):
         """Do the chores that are due, each in a transaction of its own."""
         self.ledger.notice_changes(deadline)
         self.deaths.look_if_due(deadline)
-        self.retries.grace.give_turns(deadline)
 
     def fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
         """Claim as many rows as there is room for."""
@@ -57,7 +56,6 @@ class Search(abc.ABC):
             self._fill(tx, draft, demand)
         elif self.suspects:
             self._take_suspect(tx, draft, demand)
-        draft.more |= self.retries.grace.owes_turns
 
     def _take_suspect(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
         key = next(iter(self.suspects))

@@ -147,19 +147,17 @@ def test_a_holder_that_was_locked_out_for_all_of_its_grace_keeps_its_row(db, riv
         assert not rival(outbox)
         for _ in range(3):
             with db.engine.begin() as connection:
-                connection.execute(
-                    text(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now"),
-                    {"now": time.time()},
-                )
-                time.sleep(0.7)
+                flag = text(f"UPDATE {LEDGER} SET flagged = 1, held_until = :until")
+                connection.execute(flag, {"until": time.time() + outbox.lease / 3})
+                time.sleep(outbox.lease / 2)
             assert not rival(outbox)
     assert db.delivered() == [1]
 
 
 @pytest.mark.only("sqlite")
-def test_a_dead_holders_row_comes_back_while_the_application_keeps_writing(db, rival):
-    db.add()
-    (held,), over = next_for_delivery(db.engine, "mailings"), threading.Event()
+def test_a_dead_holders_row_goes_first_while_the_application_keeps_writing(db, rival):
+    db.add(3)
+    (held,), over = next_for_delivery(db.engine, "mailings", limit=1), threading.Event()
     let_all_lapse()
 
     def write():
@@ -170,7 +168,7 @@ def test_a_dead_holders_row_comes_back_while_the_application_keeps_writing(db, r
 
     db.execute(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now", {"now": time.time()})
     with threads.beside("writer", write, over):
-        assert keys(rival()) == [held.key]
+        assert keys(rival(limit=1)) == [held.key]
 
 
 @pytest.mark.only("sqlite")
