@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,6 +85,7 @@ class Draft:
     sql: Sql
     limit: Room
     token: int = field(default_factory=new_token)
+    earlier_tokens: Collection[int] = ()  # of the same search's claims, which it may overlap
     keys: list[Key] = field(default_factory=list)
     rows: list[UserRow] = field(default_factory=list)  # of the first keys, if they came with them
     attempts: dict[Key, int] = field(default_factory=dict)
@@ -108,6 +109,9 @@ class Draft:
     @property
     def holds_locks(self) -> bool:
         return bool(self.keys or self.locked_others)
+
+    def has_rival(self, tokens: Iterable[int]) -> bool:
+        return not {self.token, *self.earlier_tokens}.issuperset(tokens)
 
     def lease(self, ledger: Ledger) -> Params:
         return ledger.lease(self.token, self.admission.slots, in_turn=self.admission.in_turn)

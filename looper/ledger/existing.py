@@ -43,7 +43,7 @@ def claim_contested(
     mine = {key for key, token in tokens.items() if token == draft.token}
     won = mine.union(rest.won).difference(draft.keys)
     in_order = [key for key in dict.fromkeys(keys) if key in won]
-    return Taken(in_order, rest.outrun or len(mine) < len(tokens), rest.unentered)
+    return Taken(in_order, rest.outrun or draft.has_rival(tokens.values()), rest.unentered)
 
 
 def claim_existing(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 
 from looper.db.dialects.base.ops import Candidate, Oversize, Page, fitting
 from looper.db.transaction import Transaction
@@ -15,6 +16,7 @@ from looper.ledger.scan import Scanner
 from looper.ledger.search import Search
 from looper.ledger.throttle import Draining, Throttle
 
+_OVERLAPPING = 2  # claims before this one that may have yet to commit
 _LOCK_PAUSES = (0.002, 0.01, 0.03, 0.06)
 _MOST_WASTED, _LOSS_ROUND_TRIPS = 0.01, 6
 
@@ -25,8 +27,11 @@ class LineSearch(Search):
         self._draining = Draining()
         self._scanner = Scanner(ledger, self._draining)
         self._late = LateRows(ledger, self._scanner)
+        self._tokens: deque[int] = deque(maxlen=_OVERLAPPING)
 
     def _fill(self, tx: Transaction, draft: Draft, demand: Demand) -> None:
+        draft.earlier_tokens = tuple(self._tokens)
+        self._tokens.append(draft.token)
         self._draining.claim_begins(time.monotonic(), self.ledger.clock.distance)
         exact = self._pass(tx, draft, exact=False)
         if demand.thorough and not (exact or draft.keys or draft.cut_short):

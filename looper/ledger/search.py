@@ -108,6 +108,10 @@ class Search(abc.ABC):
         spelling = [self.spelling.throttle] if self.spelling.varies else []
         return [self.top, self.retries.throttle, *spelling]
 
+    def _next_look(self) -> float:
+        """When a claim will next look at something that is known to have changed."""
+        return min(throttle.next_needed() for throttle in self._throttles())
+
     def next_due(self, horizon: float, deadline: Deadline) -> float:
         """Seconds until a claim may next find something, at most `horizon`."""
 
@@ -117,9 +121,7 @@ class Search(abc.ABC):
             return time.monotonic() + self._seconds_to_next(tx, horizon) - elapsed
 
         scheduled = self.ledger.run(look, deadline)
-        soonest = min(
-            scheduled, self.deaths.next_needed(), *(t.next_needed() for t in self._throttles())
-        )
+        soonest = min(scheduled, self.deaths.next_needed(), self._next_look())
         return max(0.0, min(soonest - time.monotonic(), horizon))
 
     def tidy(self, deadline: Deadline) -> None:

@@ -15,6 +15,11 @@ from looper import (
     current_claim,
     next_for_delivery,
 )
+from looper.db.transaction import ORDINARY
+from looper.ledger.admission import Capacity
+from looper.ledger.draft import Demand
+from looper.ledger.groups import search
+from looper.ledger.groups.round import FULL_SPEED
 from tests.flow.support import LEDGER, Record, add, deliver, keys, make, outbox, take
 from tests.support import eventually
 from tests.table.support import FUTURE, LATER, create, drain, marked, send_all, update
@@ -173,6 +178,21 @@ def test_a_locked_row_is_not_skipped_at_full_speed(empty):
 
 
 @pytest.mark.only("postgresql", "mariadb")
+@pytest.mark.only("sqlite")
+def test_a_worker_at_full_speed_rests_while_its_only_group_is_in_hand(empty, monkeypatch):
+    monkeypatch.setattr(search, "_FLOOR", 60)
+    box = make(empty, **IN_ORDER)
+    add(empty, [1] * 3 * FULL_SPEED)
+    with (first := take(empty, box, limit=1)[0]):
+        holder = first._attempt.holder
+    demand = Demand(FULL_SPEED, capacity=Capacity(slots=1, run=FULL_SPEED))
+    assert len(holder.claim(demand)[0].keys) == FULL_SPEED
+    holder.search.note_write()
+    assert not holder.claim(demand)[0].keys
+    assert holder.search.next_due(1, ORDINARY) > 0.5
+    holder.close()
+
+
 def test_no_row_is_recorded_before_one_that_ran_earlier(empty):
     box, locked, seen = make(empty, **IN_ORDER), [], []
     add(empty, [1] * 300)

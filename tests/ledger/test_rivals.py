@@ -1,12 +1,13 @@
 """Claims that race for the same rows, and scans that dead rows have made slow."""
 
 import math
+import threading
 import time
 
 import pytest
 from sqlalchemy import event, insert
 
-from looper import Outbox, next_for_delivery
+from looper import Outbox, next_for_delivery, threads
 from looper.ledger import late
 from looper.ledger.draft import Demand
 from tests.support import keys, mailings, utc
@@ -41,6 +42,31 @@ def test_a_claim_gives_way_to_a_rival_and_not_to_the_applications_locks(db, take
     assert len(taken) == 10
     expected = (True, []) if taker == "rival" else (False, list(range(12, 22)))
     assert (batch.gave_way, list(batch.keys)) == expected
+
+
+@pytest.mark.only("mariadb")
+def test_a_claim_does_not_give_way_to_the_one_that_it_overlaps(db):
+    def commit_first(_connection, _cursor, statement, *_):
+        if statement.startswith("INSERT") and chosen.is_set():
+            may_commit.set()
+            first.result()
+            time.sleep(0.02)
+
+    def hold_up():
+        chosen.set()
+        may_commit.wait(20)
+
+    db.add(100)
+    chosen, may_commit = threading.Event(), threading.Event()
+    with engine_for(db.url) as engine:
+        holder = holder_on(engine)
+        event.listen(engine, "before_cursor_execute", commit_first)
+        first = threads.start("first", holder.claim, Demand(10, on_chosen=hold_up))
+        chosen.wait(20)
+        holder.search.rewind()
+        batch, _ = holder.claim(Demand(10))
+        holder.close()
+    assert (batch.gave_way, list(batch.keys)) == (False, list(range(12, 22)))
 
 
 @pytest.mark.only("mariadb")

@@ -160,3 +160,6 @@ class GroupSearch(GatedSearch):
 
     def _throttles(self) -> list[Throttle]:
         return [*super()._throttles(), self._finder.glances]
+
+    def _next_look(self) -> float:
+        return max(super()._next_look(), self._look_at if self._rota else -math.inf)
