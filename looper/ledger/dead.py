@@ -79,8 +79,7 @@ def take_ended(ledger: Ledger, tx: Transaction) -> tuple[Draft, dict[Key, Outcom
             draft.doomed[entry.key] = _error_of(fate)
         elif fate:
             outcomes[entry.key] = fate
-    take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
-    update_entries(sql, tx, draft.keys, take, "1 = 1", draft.lease(ledger))
+    update_entries(sql, tx, draft.keys, sql.take, "1 = 1", draft.lease(ledger))
     draft.load(tx)
     return draft, outcomes
 

@@ -74,8 +74,8 @@ def claim_existing(
     # spent may have been left so on purpose, for its new version.
     running = [key for key in afresh + again if entries[key].state == State.RUNNING]
     reset_flags(ledger, tx, [key for key in running if entries[key].attempts or not versioned])
-    take = f"token = :token, holder = :holder, held_until = {sql.clock} + :expiry, flagged = 0"
-    take += "".join(f", {name} = {value}" for name, value in sql.entry_flow_values.items())
+    flow = [f"{name} = {value}" for name, value in sql.entry_flow_values.items()]
+    take = ", ".join([sql.take, *flow])
     restart = f"{take}, attempts = 1, deaths = 0, error = NULL, replaced = {sql.identity.layout}"
     update_entries(sql, tx, afresh, restart, "token IS NULL", lease)
     update_entries(sql, tx, again, f"{take}, attempts = attempts + 1", "token IS NULL", lease)

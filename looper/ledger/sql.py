@@ -93,6 +93,8 @@ class Sql:
         self.ops = table.dialect.ops(
             Terms(
                 table=self.table,
+                alias=table.dialect.quote(table.real.name),
+                columns={table.column(column): column for column in table.real.c},
                 ledger=self.ledger,
                 keys=self.keys,
                 key_columns=self.key_columns,
@@ -156,6 +158,11 @@ class Sql:
     def entry_flow_values(self) -> dict[str, str]:
         """`flow_values`, for a statement on entries."""
         return self.flow_values and self.flow_values | {"group_id": self.of_row(self.group)}
+
+    @property
+    def take(self) -> str:
+        """The assignments that give an entry to a new claim."""
+        return f"token = :token, holder = :holder, held_until = {self.clock} + :expiry, flagged = 0"
 
     @property
     def wait_is_over(self) -> str:

@@ -13,6 +13,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from looper import Outbox, Worker, next_for_delivery
 from looper.delivery.holder import Holder
 from looper.delivery.leases import FRESH_SECONDS
+from tests.internals import ledger_of
 from tests.support import Time, utc
 from tests.table.support import engine_for
 
@@ -58,6 +59,22 @@ def test_json_that_was_stored_with_spaces_around_it_is_parsed(empty, events):
     empty.execute("UPDATE events SET body = CAST(:body AS json)", {"body": "\r\n\t [1, 2]\n "})
     with next_for_delivery(empty.engine, Outbox(events, timezone="UTC"), limit=1)[0] as row:
         assert row.body == [1, 2]
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_jsonb_row_has_the_same_digest_and_values_whatever_its_names(empty, driver):
+    empty.execute(
+        'CREATE TABLE scanned (wanted jsonb, "column_0" int PRIMARY KEY, "a.b ""c\\:d" jsonb, '
+        "looper_at text, created_at date, scheduled_at timestamptz, delivered_at timestamptz)"
+    )
+    empty.execute("INSERT INTO scanned VALUES ('[1,2]', 1, NULL, 'x', now(), now(), NULL)")
+    with engine_for(empty.url.replace("psycopg", driver)) as engine:
+        (claim,) = next_for_delivery(engine, "scanned")
+        with claim as row:
+            ledger = ledger_of(claim)
+            entry = ledger.run(lambda tx: ledger.entries(tx, [1]))[1]
+    assert row[:4] == ([1, 2], 1, None, "x") and entry.digest == entry.digest_now
 
 
 def test_a_value_that_cannot_be_parsed_fails_its_row_alone_and_is_not_quoted(empty, events):

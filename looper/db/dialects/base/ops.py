@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from looper.db.dialects.base.keys import Keys
 from looper.db.transaction import Transaction
-from looper.db.types import DriverRow, Key, Params, Value
+from looper.db.types import DriverRow, Key, Params, UserColumn, Value
 
 # A row of more bytes than this is claimed by itself, and loaded only after the claim's commit.
 OVERSIZE = 4_000_000
@@ -26,6 +26,8 @@ class Terms:
     """The pieces of SQL from which one table's statements are built."""
 
     table: str
+    alias: str  # its name without its schema, with which each column's SQL begins
+    columns: Mapping[str, UserColumn]  # by that SQL
     ledger: str
     keys: Keys
     key_columns: Sequence[str]  # the table's

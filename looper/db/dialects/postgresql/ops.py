@@ -7,6 +7,7 @@ from operator import itemgetter
 from uuid import UUID
 
 from sqlalchemy import Integer, Uuid
+from sqlalchemy.dialects.postgresql import JSONB
 
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import (
@@ -92,9 +93,7 @@ class PostgreSQLOps(LedgerOps):
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
         limits = {"limit": room.rows, "bytes": min(room.bytes, 1e18)}
-        query = self.fused_claim(
-            lambda values: f"{self.scan_query(scan, *values)} {self.lock_rows}"
-        )
+        query = self.fused_claim(functools.partial(self._locking_scan, scan))
         *found, totals = self.keys.fold(tx.rows(query, params | limits))
         if (won := _WON(totals)) is None:
             candidates = [Candidate(*_CANDIDATE(row)) for row in found]
@@ -106,6 +105,32 @@ class PostgreSQLOps(LedgerOps):
             won=int(won),
             rows=self.values_in(found),
         )
+
+    def _locking_scan(self, scan: Scan, values: list[str]) -> str:
+        """A `jsonb` value is slow to turn into text, which its size, digest and copy all need.
+
+        So the scan does that once, and those are worked out from a stand-in for the table's row.
+        """
+        terms = self.terms
+        if not self._as_text:
+            return f"{self.scan_query(scan, *values)} {self.lock_rows}"
+        wanted = ", ".join([f"{terms.size} AS looper_size", *values])
+        scanned, stand_in = [], []
+        for n, column in enumerate(each for each in terms.columns if each in wanted):
+            value = f"CAST({column} AS text)" if column in self._as_text else column
+            scanned.append(f"{value} AS column_{n}")
+            stand_in.append(f"column_{n} AS {column.removeprefix(f'{terms.alias}.')}")
+        return (
+            f"SELECT {', '.join(self.keys.names)}, looper_at, wanted.* "
+            f"FROM ({self.scan_query(scan, *scanned)} {self.lock_rows}) scanned, "
+            f"LATERAL (SELECT {wanted} FROM (SELECT {', '.join(stand_in)}) {terms.alias}) wanted"
+        )
+
+    @functools.cached_property
+    def _as_text(self) -> set[str]:
+        """The `jsonb` columns that the driver need not see as such."""
+        binary = {sql for sql, each in self.terms.columns.items() if isinstance(each.type, JSONB)}
+        return binary.difference(self.terms.value_columns, self.terms.key_columns)
 
     @functools.cached_property
     def _sent_columns(self) -> list[str]:
