@@ -1,5 +1,7 @@
 """Values as people read them, in the commands and on the page."""
 
+from collections.abc import Sized
+
 
 def span(seconds: float) -> str:
     """A duration in its two largest units."""
@@ -22,6 +24,11 @@ def plain(value: object) -> str:
 
 def one_line(value: object) -> str:
     return str(value).replace("\n", "\\n")
+
+
+def and_more(items: Sized, shown: int) -> str:
+    """What follows a list of which only so many are shown."""
+    return f" and {len(items) - shown} more" if len(items) > shown else ""
 
 
 def relative(seconds: float) -> str:

@@ -10,7 +10,7 @@ from looper.cli.failed import failed
 from looper.cli.named_table import NamedTable, keys_argument, target_argument
 from looper.cli.suggest import suggest
 from looper.cli.table_options import Given, with_table
-from looper.wording import span
+from looper.wording import and_more, span
 
 _KEYS_SHOWN = 10
 _ORDER_UNKNOWN = (
@@ -57,8 +57,8 @@ def status(words: Sequence[str], as_json: bool, **described: Given) -> None:
     say(ledger.label + (f" ({PAUSED})" if paused else ""))
     say_fields([*(counts | {"lag": span(counts["lag"])}).items()])
     for holder, keys in holders.items():
-        rest = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
-        say_fields([("held by", f"{holder}: {' '.join(map(key_text, keys[:_KEYS_SHOWN]))}{rest}")])
+        shown = " ".join(map(key_text, keys[:_KEYS_SHOWN]))
+        say_fields([("held by", f"{holder}: {shown}{and_more(keys, _KEYS_SHOWN)}")])
     for each in held:
         say_fields([("held back", each)])
     if index:

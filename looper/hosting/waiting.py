@@ -9,8 +9,9 @@ from typing import IO
 from looper import log
 from looper.errors import LooperError
 from looper.hosting.health.report import Report
-from looper.wording import one_line
+from looper.wording import and_more, one_line
 
+_KEYS_SHOWN = 10
 _REMIND_SECONDS = 10
 _TAIL_BYTES = 4000
 
@@ -50,9 +51,8 @@ def await_end(
 
 def _in_hand(report: Report) -> str:
     if keys := report.details.get("running"):
-        more = f" and {len(keys) - 10} more" if len(keys) > 10 else ""
-        shown = one_line(log.clean(", ".join(keys[:10])))
-        return f"{'rows' if len(keys) > 1 else 'row'} {shown}{more}"
+        shown = one_line(log.clean(", ".join(keys[:_KEYS_SHOWN])))
+        return f"{'rows' if len(keys) > 1 else 'row'} {shown}{and_more(keys, _KEYS_SHOWN)}"
     if threads := report.details.get("threads"):
         return f"the application's threads ({', '.join(threads)})"
     if report.details.get("outage_seconds"):
