@@ -95,8 +95,7 @@ def _behind_rows(ledger: Ledger, tx: Transaction, quick: bool) -> list[Held]:
 
 def _at_limits(ledger: Ledger, tx: Transaction, quick: bool) -> list[Held]:
     """By this table's own rows. Those of another that shares a limit are in its own status."""
-    params = ledger.window(tx) | {"grace": ledger.grace, "patient": 0}
-    used = usage.Usage(usage.own_holdings(tx, ledger.sql, params), ledger.worker_id)
+    used = usage.Usage(usage.own_holdings(tx, ledger.sql, ledger), ledger.worker_id)
     limit, of_group, found = ledger.spec.limit, ledger.spec.group_limit, []
     if limit and limit.running and used.running() >= limit.running:
         found.append(Held(None, "limit"))

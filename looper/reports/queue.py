@@ -69,18 +69,17 @@ class Place:
         ledger, tx, store = self._ledger, self._tx, Store(self._sql)
         if not (ledger.exists and ledger.spec.counts_running and ledger.is_gated(tx)):
             return
-        params = ledger.window(tx) | {"grace": ledger.grace, "patient": 0}
-        own = usage.own_holdings(tx, self._sql, params)
+        own = usage.own_holdings(tx, self._sql, ledger)
         for name, limit, group in (
             (store.of_group_limit, ledger.spec.group_limit, self._group_id),
             (store.of_limit, ledger.spec.limit, None),
         ):
             if limit and limit.running:
-                holdings = own + self._of_other_tables(name, params)
+                holdings = own + self._of_other_tables(name)
                 if usage.Usage(holdings, ledger.worker_id).running(group) >= limit.running:
                     yield Hold(group is not None, limit, None)
 
-    def _of_other_tables(self, limit_name: str, params: Params) -> list[usage.Holding]:
+    def _of_other_tables(self, limit_name: str) -> list[usage.Holding]:
         sql, dialect, tx = self._sql, self._ledger.transactor.dialect, self._tx
         schema, own = sql.target.ledger.schema, sql.target.ledger.name
         return [
@@ -88,7 +87,7 @@ class Place:
             for row in self._flow
             if (row.name, row.kind) == (limit_name, Kind.MEMBER) and row.item != own
             if dialect.catalog.has_table(tx.connection, schema, row.item)
-            for holding in usage.others_holdings(tx, sql, dialect.quote(schema, row.item), params)
+            for holding in usage.others_holdings(tx, sql, row)
         ]
 
     def blocker(self) -> Key:

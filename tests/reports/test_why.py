@@ -25,7 +25,7 @@ from looper import (
 from looper.outbox import inspect
 from looper.reports import queue, why
 from looper.reports.keys import key_text, keys_for
-from tests.flow.support import add, deliver, make, take
+from tests.flow.support import LEDGER, add, deliver, make, take
 from tests.reports.support import MAILINGS, fail_with
 from tests.support import deliver_all, utc
 from tests.table.support import PAST, create, insert
@@ -126,6 +126,24 @@ def test_groups_holds_and_limits(empty):
     paced = Outbox("events", timezone="UTC", limit=Limit(rate=1, per=60))
     deliver(*take(empty, paced, 1))
     says(empty, paced, 10, "due", "at its limit of 1 in 60 s, for")
+
+
+def test_a_shared_limit_counts_another_tables_row_for_as_long_as_its_own_lease_says(empty):
+    limit = Limit(running=1, name="provider")
+    slow = make(empty, limit=limit, lease=30_000)
+    quick = Outbox("notes", timezone="UTC", limit=limit, lease=30)
+    create(
+        empty, "notes", "id INT PRIMARY KEY, tenant INT, scheduled_at {time}, delivered_at {time}"
+    )
+    add(empty, [1])
+    add(empty, [1], table="notes")
+    (held,) = take(empty, slow)
+    # Expired 5,000 s ago: within the slow table's grace, and far beyond the quick one's.
+    empty.execute(f"UPDATE {LEDGER} SET held_until = held_until - 25000")
+    assert take(empty, quick) == []
+    says(empty, quick, 1, "due", "at its limit 'provider' of 1 running at once")
+    deliver(held)
+    says(empty, quick, 1, "due", "next in line")
 
 
 @task(name="known")

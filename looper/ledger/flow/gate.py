@@ -44,8 +44,9 @@ class Gate:
         """With `patient`, holders may have shared an outage, so none is taken for dead."""
         ledger, spec, store = self.ledger, self.ledger.spec, self.store
         rows = self._read(tx, lock=lock)
-        params = ledger.window(tx) | {"grace": ledger.grace, "patient": int(patient)}
-        own = usage.own_holdings(tx, self._sql, params) if spec.counts_running else []
+        own: list[Holding] = []
+        if spec.counts_running:
+            own = usage.own_holdings(tx, self._sql, ledger, patient=patient)
         own_usage = of_limit = of_groups = Usage(own, ledger.worker_id)
         sharing, limit, of_group = None, spec.limit, spec.group_limit
         if limit and limit.running and (others := self._shared(tx, store.of_limit, rows, patient)):
@@ -140,10 +141,7 @@ class Gate:
             if not self._ledgers.get(row.item):
                 self._ledgers[row.item] = dialect.catalog.has_table(tx.connection, schema, row.item)
             if self._ledgers[row.item]:
-                params = {"grace": float(row.note or 0), "patient": int(patient)}
-                found[row.item] = usage.others_holdings(
-                    tx, sql, dialect.quote(schema, row.item), params
-                )
+                found[row.item] = usage.others_holdings(tx, sql, row, patient=patient)
         return found
 
     def _timetable(self, tx: Transaction, rows: Sequence[FlowRow]) -> Timetable:

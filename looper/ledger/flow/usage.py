@@ -12,7 +12,8 @@ from typing import NamedTuple
 from looper.db.transaction import Transaction
 from looper.db.types import Params
 from looper.ledger.admission import Capacity
-from looper.ledger.ledger import UNCOUNTED
+from looper.ledger.flow.store import FlowRow
+from looper.ledger.ledger import UNCOUNTED, Ledger
 from looper.ledger.sql import Sql
 
 
@@ -62,8 +63,14 @@ class Usage:
         return max(share - min(calls.get(self._own, 0), capacity.busy), 0)
 
 
-def own_holdings(tx: Transaction, sql: Sql, params: Params) -> list[Holding]:
-    """An entry is live until it has been taken over or, if no one will do that, has run out."""
+def own_holdings(
+    tx: Transaction, sql: Sql, ledger: Ledger, *, patient: bool = False
+) -> list[Holding]:
+    """An entry is live until it has been taken over or, if no one will do that, has run out.
+
+    With `patient`, none counts as having run out.
+    """
+    params = ledger.window(tx) | {"grace": ledger.grace, "patient": int(patient)}
     claimable, ours = sql.of_row(sql.claimable), sql.of_row(sql.where)
     live = (
         f"(held_until > {sql.clock} - :grace OR :patient = 1 OR coalesce({claimable}, 1 = 0)) "
@@ -72,8 +79,12 @@ def own_holdings(tx: Transaction, sql: Sql, params: Params) -> list[Holding]:
     return _holdings(tx, sql.ledger, f"coalesce(group_id, {sql.of_row(sql.group)})", live, params)
 
 
-def others_holdings(tx: Transaction, sql: Sql, ledger: str, params: Params) -> list[Holding]:
-    """Those in the ledger of another table, with which a limit is shared."""
+def others_holdings(
+    tx: Transaction, sql: Sql, member: FlowRow, *, patient: bool = False
+) -> list[Holding]:
+    """Those in the ledger of another `member` of a shared limit, which has a grace of its own."""
+    ledger = sql.target.table.dialect.quote(sql.target.ledger.schema, member.item)
+    params = {"grace": float(member.note or 0), "patient": int(patient)}
     live = f"worker_id IS NOT NULL AND (held_until > {sql.clock} - :grace OR :patient = 1)"
     return _holdings(tx, ledger, "group_id", live, params)
 
