@@ -115,5 +115,6 @@ def _say_columns(heading: Sequence[str], lines: Sequence[Sequence[str]]) -> None
 
 def _state(row: "Failure") -> str:
     if row.retry_at:
-        return f"retry in {span(row.retry_at.timestamp() - time.time())}"
+        wait = row.retry_at.timestamp() - time.time()
+        return f"retry in {span(wait)}" if wait >= 1 else "retry due"
     return "discarded" if row.discarded else "parked"

@@ -91,6 +91,15 @@ def test_status_reads_every_spelling_of_a_time(db, table, hours):
     assert (found["due"], found["scheduled"]) == (10, 10) and 1e6 <= found["lag"] < 1e6 + 100
 
 
+def test_failed_says_when_a_retry_is_due(db, table):
+    db.add()
+    settle(db, ValueError("no route"))
+    assert "retry in " in table("failed")
+    db.execute(f"UPDATE {LEDGER} SET held_until = held_until - 1e6")
+    assert "  retry due  ValueError: no route" in table("failed")
+    assert table("failed", "1").startswith("1: retry due, after 1 attempt(s)")
+
+
 def test_looking_never_writes_and_the_printed_schema_works(empty, table):
     db = empty.create(indexed=False)
     db.add()
