@@ -53,7 +53,7 @@ class Backend(BaseTaskBackend):
         self.max_attempts = options.count("MAX_ATTEMPTS", self.options.get("MAX_ATTEMPTS", 1))
         self.backoff = checked(self.options.get("BACKOFF"), Backoff())
 
-    def retries_of(self, task: "AnyTask | None") -> tuple[int, Backoff]:
+    def retries_of(self, task: AnyTask) -> tuple[int, Backoff]:
         most, backoff = getattr(task, "max_attempts", None), getattr(task, "backoff", None)
         most = self.max_attempts if most is None else options.count("max_attempts", most)
         return most, checked(backoff, self.backoff)
