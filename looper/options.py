@@ -1,7 +1,9 @@
 """Checks for the values that users pass, so that every option fails in the same words."""
 
+import inspect
 import math
 from datetime import UTC, datetime, timedelta, tzinfo
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from looper.errors import ConfigError
@@ -54,3 +56,14 @@ def zone(timezone: str | tzinfo) -> tzinfo:
         raise ConfigError(
             f"timezone {timezone!r} is unknown; use an IANA name such as 'Europe/Berlin'"
         ) from None
+
+
+def read(owner: object, name: str, *, arguments: int = 0) -> Any:
+    """Read an option. A function in the class body that takes only `arguments` is not a method."""
+    value = getattr(owner, name)
+    if inspect.ismethod(value) and value.__self__ is owner:
+        parameters = inspect.signature(value.__func__).parameters
+        variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+        if len(parameters) == arguments and "self" not in parameters and not variadic:
+            return value.__func__
+    return value

@@ -1,9 +1,9 @@
 """`Scheduler`: a `Looper` whose methods run on schedules."""
 
-import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from looper import options
 from looper.errors import ConfigError
 from looper.loop import Looper, check_callable, lifecycle
 from looper.options import Duration
@@ -63,7 +63,7 @@ class Scheduler(Looper):
                 raise ConfigError(f"the job {name!r} would hide Scheduler.{name}; rename it")
 
     def _shares_work(self) -> bool:
-        return _option(self, "db") is not None
+        return options.read(self, "db") is not None
 
     def run(self) -> None:
         """Run the jobs until stopped, and then wait for those in hand."""
@@ -75,7 +75,7 @@ class Scheduler(Looper):
             worker.run()
 
     def _jobs(self) -> list[Job]:
-        if (context := _option(self, "context")) is not None:
+        if (context := options.read(self, "context")) is not None:
             check_callable("context", context)
         jobs = [Job(self, name, timing, context) for name, timing in _timings(type(self)).items()]
         if not jobs:
@@ -86,11 +86,11 @@ class Scheduler(Looper):
 
     def _worker(self, jobs: list[Job] | None = None) -> "Worker | None":
         """The one that delivers its ticks, if it has a database."""
-        if (db := _option(self, "db")) is None:
+        if (db := options.read(self, "db")) is None:
             return None
         from looper.schedule.shared import Ticks
 
-        name, context = self.name or type(self).__name__, _option(self, "context")
+        name, context = self.name or type(self).__name__, options.read(self, "context")
         return Ticks(self, jobs or self._jobs(), name, db, self.lease, context)
 
 
@@ -104,10 +104,3 @@ def _timings(cls: type) -> dict[str, Timing]:
             elif name in timings and not callable(member):
                 del timings[name]
     return timings
-
-
-def _option(scheduler: Scheduler, name: str) -> Any:
-    """A function of no arguments in the class body is not a method."""
-    value = inspect.getattr_static(scheduler, name)
-    plain = inspect.isfunction(value) and not inspect.signature(value).parameters
-    return value if plain else getattr(scheduler, name)

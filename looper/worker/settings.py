@@ -97,7 +97,7 @@ class WorkerBase(Looper):
 
     def _handler_context(self) -> Value:
         """The function whose result is entered around each call to the handler, or None."""
-        return option(self, "context")
+        return options.read(self, "context")
 
     def _timeouts(self) -> Callable[[UserRow], float | None] | None:
         """A function from a row to its timeout, or None if no row has one."""
@@ -105,21 +105,6 @@ class WorkerBase(Looper):
             return None
         seconds = options.seconds("timeout", self.timeout)
         return lambda row: seconds
-
-
-def option(worker: WorkerBase, name: str) -> Value:
-    """Read an option. A function of no arguments in the class body is not a method."""
-    value = getattr(worker, name)
-    if inspect.ismethod(value) and value.__self__ is worker:
-        parameters = inspect.signature(value.__func__).parameters
-        variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
-        if (
-            len(parameters) == name.startswith("deliver")
-            and "self" not in parameters
-            and not variadic
-        ):
-            return value.__func__
-    return value
 
 
 def check_options(worker: WorkerBase) -> None:
@@ -132,8 +117,8 @@ def check_options(worker: WorkerBase) -> None:
         options.number("rate", worker.rate, least=1e-6)
     if worker.context is not None:
         check_callable("context", worker.context)
-    check_callable("deliver", option(worker, "deliver"))
-    check_callable("deliver_batch", option(worker, "deliver_batch"))
+    check_callable("deliver", options.read(worker, "deliver", arguments=1))
+    check_callable("deliver_batch", options.read(worker, "deliver_batch", arguments=1))
 
 
 def outbox_of(worker: WorkerBase) -> Outbox[UserRow]:
@@ -178,7 +163,7 @@ def _tables_option(name: str) -> ConfigError:
 def handler_of(worker: WorkerBase) -> Handler:
     check_options(worker)
     name, batch_size = _handlers_name(worker)
-    deliver = option(worker, name)
+    deliver = options.read(worker, name, arguments=1)
     try:
         with contextlib.suppress(ValueError):  # some built-ins have no signature
             inspect.signature(deliver, follow_wrapped=False).bind(None)
@@ -230,7 +215,7 @@ def _handlers_name(worker: WorkerBase) -> tuple[str, int]:
 
 
 def _is_given(worker: WorkerBase, name: str) -> bool:
-    method = option(worker, name)
+    method = options.read(worker, name)
     inherited = getattr(method, "__qualname__", "") == f"Worker.{name}"
     return not (inherited and method.__module__ == "looper.worker.worker")
 
@@ -244,7 +229,7 @@ def is_async(function: object) -> bool:
 def database_of(worker: WorkerBase, db: object = None) -> tuple[Engine | Connection, Scope]:
     """The worker's Engine or Connection, and the scope of its transactions."""
     outbox = outbox_of(worker)
-    given = option(worker, "db") if db is None else db
+    given = options.read(worker, "db") if db is None else db
     if given is None:
         raise ConfigError(f"{type(worker).__name__} has no db; pass one, or set `db = ...`")
     context = None if worker.context is None else lambda: entered(worker)
@@ -264,7 +249,7 @@ def bind_of(worker: WorkerBase) -> Engine | Connection:
 
 def finder_of(worker: WorkerBase) -> Callable[[], Engine] | None:
     """How to find the engine again, if `db` is a function: its answer may have changed."""
-    return (lambda: bind_of(worker).engine) if callable(option(worker, "db")) else None
+    return (lambda: bind_of(worker).engine) if callable(options.read(worker, "db")) else None
 
 
 def inspector_of(worker: WorkerBase, deadline: Deadline = ORDINARY) -> Inspector:
@@ -282,5 +267,5 @@ def inspect_table(worker: WorkerBase, report: Callable[[Ledger, Transaction], T]
 
 def entered(worker: WorkerBase) -> contextlib.AbstractContextManager[object]:
     """The worker's context, unless it has none or an async one."""
-    manager = None if worker.context is None else option(worker, "context")()
+    manager = None if worker.context is None else options.read(worker, "context")()
     return manager if isinstance(manager, contextlib.AbstractContextManager) else _NOTHING
