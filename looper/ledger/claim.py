@@ -45,6 +45,7 @@ def _transact(
         if demand.wait_for_turn:
             ledger.clock.now(tx, within=0)  # drivers begin only with a first statement
             demand.wait_for_turn()
+        search.retries.grace.claim_begins(thorough=demand.thorough)
         draft = Draft(bare or ledger.sql, Room(demand.rows, demand.bytes))
         drafts.append(draft)
         with contextlib.nullcontext() if bare else draft.sql.ops.sparing_memory(tx):
@@ -62,10 +63,8 @@ def _transact(
     committed = None
     try:
         while committed is None:
-            try:
+            with contextlib.suppress(TurnsOwed):
                 committed = ledger.run(claim, demand.deadline)
-            except TurnsOwed:
-                search.retries.grace.give_turns(demand.deadline)
         return committed
     finally:
         if committed is None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 
-from looper.db.transaction import Deadline, Transaction
+from looper.db.transaction import Transaction
 from looper.ledger.ledger import Ledger
 from looper.ledger.schema import IN_GRACE
 
@@ -13,17 +13,25 @@ _TURN_SECONDS, _TURNS = 0.01, 10
 
 
 class TurnsOwed(Exception):
-    """End the transaction, call `Grace.give_turns`, and try again."""
+    """The claim must let go of the write lock, and begin again."""
 
 
 class Grace:
-    """Owns the reasons to doubt that: a shared outage, and a write lock that was never free."""
+    """Owns the reasons to doubt that: a shared outage, and a write lock that was never free.
+
+    Where there is one write lock, long writes may have kept it for the whole of a grace. So holders
+    are first given *turns*: a claim leaves the lock alone for a moment, and then gets it.
+
+    Attributes:
+        owes_turns: A takeover is waiting for more of those.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._cut_offs, self._patient_until = 0, -math.inf
+        self.owes_turns = self._insists = False
         self._turns = deque([-math.inf] * _TURNS, maxlen=_TURNS)  # when each was given
-        self._last_start = -math.inf  # of the graces that have been seen to run out
+        self._tries = 0  # at the next one
 
     @property
     def patient_until(self) -> float:
@@ -36,6 +44,14 @@ class Grace:
     def is_patient(self) -> bool:
         return time.monotonic() < self.patient_until
 
+    def claim_begins(self, *, thorough: bool) -> None:
+        """Call it with the connection in hand, so that this process writes nothing meanwhile."""
+        self._insists = thorough  # its caller may make no other claim
+        if self.owes_turns:
+            if not self._tries:  # else the last try has shown that others get the lock
+                time.sleep(_TURN_SECONDS)
+            self._tries += 1
+
     def may_take_over(self, tx: Transaction) -> bool:
         """Whether the holders whose grace has run out count as dead."""
         ledger, sql = self._ledger, self._ledger.sql
@@ -43,25 +59,14 @@ class Grace:
             return False
         if ledger.transactor.borrowed or not ledger.transactor.dialect.in_process:
             return True
-        # There is one write lock, and long writes may have kept it for the whole of a grace.
         tx.write()
+        tries, self._tries = self._tries, 0
+        if tries:
+            self._turns.append(ledger.clock.now(tx))
         ended = f"flagged = {IN_GRACE} AND token IS NOT NULL AND held_until <= {sql.clock}"
         last_end = tx.scalar(f"SELECT max(held_until) FROM {sql.ledger} WHERE {ended}")
-        if last_end is None:
-            return False
-        self._last_start = last_end - ledger.grace
-        if self._turns[0] < self._last_start:
+        self.owes_turns = last_end is not None and self._turns[0] < last_end - ledger.grace
+        # A lock that was hard to get is not given up unused, or no other row would be claimed.
+        if self.owes_turns and (tries <= 1 or self._insists):
             raise TurnsOwed
-        return True
-
-    def give_turns(self, deadline: Deadline) -> None:
-        """Leave the write lock to others, until it has been found free often enough."""
-
-        def give_turn(tx: Transaction) -> float:
-            time.sleep(_TURN_SECONDS)  # with the connection, so that this process writes nothing
-            tx.write()
-            return self._ledger.clock.now(tx)
-
-        for _ in range(_TURNS):
-            if self._turns[0] < self._last_start:  # some may be left from a try that met a lock
-                self._turns.append(self._ledger.run(give_turn, deadline))
+        return last_end is not None and not self.owes_turns

@@ -46,8 +46,10 @@ class Retries:
             patient = not grace.may_take_over(tx)
             if changed := recover_expired(self._ledger, tx, expired, patient=patient):
                 found = self._find(tx, sql, window)
-            if grace.is_patient():
-                self.throttle.want(grace.patient_until)
+            if grace.is_patient() or grace.owes_turns:
+                self.throttle.want(max(grace.patient_until, time.monotonic()))
+        else:
+            grace.owes_turns = False
         self._keep([row for row in found if row[1] >= 0])
         self._unread = True
         return changed

@@ -188,6 +188,8 @@ class Run:
                 call_hook(self._worker, "on_error", error)
             self._failures += 1
             step_up = 0.005 if isinstance(error, Busy) else 0.05
+            if isinstance(error, Busy) and self._pool.dialect.in_process:
+                return step_up  # there is no queue for that lock, and it may be free only briefly
             return min(step_up * self._failures, self._sleep, 1)
         self._failures = 0
         self._outage.passed("claim")

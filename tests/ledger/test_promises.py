@@ -1,7 +1,9 @@
 """The promises, one claim at a time: fencing, take-over, locks, and the application's edits."""
 
+import contextlib
 import enum
 import gc
+import itertools
 import json
 import threading
 import time
@@ -35,6 +37,10 @@ from looper import (
     next_for_delivery,
     threads,
 )
+from looper.db.dialects.sqlite.dialect import SQLite
+from looper.db.dialects.sqlite.drivers import in_transaction
+from looper.db.errors import Busy
+from looper.ledger.draft import Demand
 from looper.ledger.schema import ERROR_LIMIT
 from tests.internals import ledger_of, let_all_lapse, renew
 from tests.support import LEDGER, Time, deliver_all, effects, eventually, keys, mailings, utc
@@ -169,6 +175,28 @@ def test_a_dead_holders_row_goes_first_while_the_application_keeps_writing(db, r
     db.execute(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now", {"now": time.time()})
     with threads.beside("writer", write, over):
         assert keys(rival(limit=1)) == [held.key]
+
+
+@pytest.mark.only("sqlite")
+def test_a_takeover_that_waits_for_a_busy_write_lock_holds_up_no_other_row(db, monkeypatch):
+    def refuse_two_in_three(dialect, connection):
+        if not in_transaction(connection) and next(tries) % 3:
+            raise Busy("the application has the lock")
+        begin_writing(dialect, connection)
+
+    db.add(30)
+    (held,), tries = next_for_delivery(db.engine, "mailings"), itertools.count()
+    let_all_lapse()
+    db.execute(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now", {"now": time.time()})
+    holder, claimed = held._attempt.holder, []
+    begin_writing = SQLite.begin_writing
+    monkeypatch.setattr(SQLite, "begin_writing", refuse_two_in_three)
+    for _ in range(40):
+        with contextlib.suppress(Busy):
+            claimed += holder.claim(Demand(1))[0].keys
+    monkeypatch.undo()
+    holder.close()
+    assert claimed[:10] == [*range(2, 11), held.key]
 
 
 @pytest.mark.only("sqlite")
