@@ -110,7 +110,9 @@ class Dispatcher:
         self._holder.gave_back = False
         if self._full_speed and demand.rows >= self._ahead.rows and len(self._prefetch) < DEPTH:
             capacity = demand.capacity._replace(busy=math.inf)  # it will have changed by then
-            self._prefetch.start(replace(demand, thorough=False, capacity=capacity))
+            # Where handlers set the pace, rows that came sooner would only go stale.
+            early = self._ahead.is_instant(len(self._runner.slots))
+            self._prefetch.start(replace(demand, thorough=False, capacity=capacity), early=early)
             return None
         self._full_speed = False
         return self._prefetch.take() if self._prefetch else self._holder.claim(demand)

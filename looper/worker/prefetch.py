@@ -34,15 +34,22 @@ class Prefetch:
     def __len__(self) -> int:
         return len(self._claims)
 
-    def start(self, demand: Demand) -> None:
+    def start(self, demand: Demand, *, early: bool) -> None:
+        """With `early`, it may begin its transaction before its turn, if that saves time."""
         before, self._chosen = self._chosen, threading.Event()
         demand = replace(demand, on_chosen=self._chosen.set)
-        claim = self._threads.submit(self._claim, demand, before, list(self._claims))
+        early = early and self._begins_slowly
+        claim = self._threads.submit(self._claim, demand, before, list(self._claims), early=early)
         self._claims[claim] = demand.rows
         claim.add_done_callback(lambda _: self._on_arrival())
 
     def _claim(
-        self, demand: Demand, before: threading.Event, earlier: list[futures.Future[Claimed]]
+        self,
+        demand: Demand,
+        before: threading.Event,
+        earlier: list[futures.Future[Claimed]],
+        *,
+        early: bool,
     ) -> Claimed:
         holder, waiting = self._holder, contextlib.ExitStack()
 
@@ -55,7 +62,7 @@ class Prefetch:
 
         try:
             holder.search.prepare(demand.deadline)  # while there is nothing else to do
-            if self._begins_slowly and not before.is_set() and _early.acquire(blocking=False):
+            if early and not before.is_set() and _early.acquire(blocking=False):
                 waiting.callback(_early.release)
                 with waiting, contextlib.suppress(_TooEarly):
                     return holder.claim(replace(demand, wait_for_turn=wait_for_turn))

@@ -244,8 +244,8 @@ def test_a_claim_begins_before_its_turn_but_does_not_keep_its_connection_for_lon
             holder = claim._attempt.holder
         prefetch = Prefetch(holder, on_arrival=bool)
         with holder.search.lock:  # so the first claim can't choose its rows, nor even begin
-            prefetch.start(Demand(2))
-            prefetch.start(Demand(2))
+            prefetch.start(Demand(2), early=True)
+            prefetch.start(Demand(2), early=True)
             for count in (1, 0):
                 eventually(lambda n=count: db.execute(waiting, {"name": db.name}) == [(n,)])
         assert [list(prefetch.take()[0].keys) for _ in range(2)] == [[2, 3], [4]]
