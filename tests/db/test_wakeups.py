@@ -22,6 +22,7 @@ def notifying(db):
 
 @pytest.mark.only("postgresql")
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_insert_or_a_reschedule_wakes_a_listening_worker(notifying, driver):
     db, url = notifying, make_url(notifying.url).set(drivername=f"postgresql+{driver}")
     db.add(at=utc(3600))

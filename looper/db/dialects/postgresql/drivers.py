@@ -68,7 +68,7 @@ class Psycopg:
         return _parse if loader.loads is json.loads else lambda text: load(text.encode(encoding))
 
     def keep_no_notifications(self) -> None:
-        self._own.add_notify_handler(lambda _: None)
+        """Where reading them does not drop them."""
 
     def read_notifications(self) -> None:
         """Take what has arrived off the socket."""
@@ -93,15 +93,15 @@ class Psycopg2(Psycopg):
     def json_parser(self, code: object) -> None:
         return None
 
-    def keep_no_notifications(self) -> None:
-        pass
-
     def read_notifications(self) -> None:
         self._own.poll()
         self._own.notifies.clear()
 
 
 class AsyncPsycopg(Psycopg):
+    def keep_no_notifications(self) -> None:
+        self._own.add_notify_handler(lambda _: None)
+
     def read_notifications(self) -> None:
         cursor_of(self._connection).execute("SELECT 1")
 
