@@ -65,6 +65,18 @@ def test_a_stop_waits_for_every_childs_rows(family, project, db, launch):
     assert not db.pending() and len(family.events("start")) == 8
 
 
+def test_a_child_that_dies_during_a_stop_is_logged(family, project, db, launch):
+    run = launch("run", W, "--processes", 1)
+    project.hold()
+    db.add(body="slow")
+    (started,) = family.wait_for("start")
+    run.terminate()
+    eventually(lambda: "loop.stopping" in run.output)
+    os.kill(started.pid, signal.SIGKILL)
+    run.ends()
+    assert "process.died" in run.output and "SIGKILL" in run.output
+
+
 def test_metrics_add_up_and_show_each_child(family, db):
     own = """
         import prometheus_client

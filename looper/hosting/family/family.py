@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import signal
 import sys
 import threading
 import time
@@ -115,6 +116,9 @@ class Family:
         seat.child, answer = None, child.answer
         has_run = answer.ready or any(report.last_poll for report in answer.reports)
         cause = (answer.failure or describe_exit(status)).splitlines()[-1]
+        crashed = status < 0 and status != -signal.SIGTERM  # which ends one that is still starting
+        if child.retiring == "stop" and crashed and not child.overruns:
+            log.error("process.died", process=seat.number, pid=child.pid, cause=cause)
         if child.overruns or child.retiring in ("stop", "timeout"):
             return
         if answer.status == 0 and has_run and not (child.retiring or answer.signalled):
