@@ -70,7 +70,8 @@ class HealthChecks:
 
 
 def _ask_for_check(wrapper: BaseDatabaseWrapper) -> None:
-    # Inside a transaction that has failed, a sound connection would fail the check too.
-    if wrapper.autocommit:
+    # Inside a transaction that has failed, a sound connection would fail the check too. On one
+    # that is being opened, the check would begin a transaction before autocommit could be set.
+    if wrapper.autocommit and wrapper.connection is not None:
         wrapper.health_check_enabled = True
         wrapper.health_check_done = False

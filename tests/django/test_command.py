@@ -226,6 +226,22 @@ def test_loopme_gets_a_new_connection_and_an_empty_query_log(manage, command, se
     assert output.count("loop.failed") == 1 and "['SELECT 3']" in output
 
 
+@pytest.mark.only("postgresql")
+def test_no_check_is_asked_of_a_connection_that_is_being_opened(manage, command, settings, empty):
+    settings(DATABASES={"default": django_database(empty)})
+    command("""
+        def handle_daemon(self, **_):
+            from django.db import connection
+            connection.cursor().execute("SELECT 1")
+            connection.close()
+            connect = connection.get_new_connection
+            connection.get_new_connection = lambda params: time.sleep(1.3) or connect(params)
+            connection.cursor().execute("SELECT 1")
+            print("reconnected")
+    """)
+    assert "reconnected" in manage("probe").ends()
+
+
 @pytest.mark.only("postgresql", "mariadb")
 def test_someone_elses_loop_gets_a_new_connection_after_one_dropped_while_idle(
     manage, command, settings, empty
