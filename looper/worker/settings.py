@@ -215,7 +215,7 @@ def _handlers_name(worker: WorkerBase) -> tuple[str, int]:
 
 
 def _is_given(worker: WorkerBase, name: str) -> bool:
-    method = options.read(worker, name)
+    method = options.read(worker, name, arguments=1)
     inherited = getattr(method, "__qualname__", "") == f"Worker.{name}"
     return not (inherited and method.__module__ == "looper.worker.worker")
 

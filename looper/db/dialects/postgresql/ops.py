@@ -7,7 +7,6 @@ from operator import itemgetter
 from uuid import UUID
 
 from sqlalchemy import Integer, Uuid
-from sqlalchemy.dialects.postgresql import JSONB
 
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import (
@@ -129,6 +128,8 @@ class PostgreSQLOps(LedgerOps):
     @functools.cached_property
     def _as_text(self) -> set[str]:
         """The `jsonb` columns that the driver need not see as such."""
+        from sqlalchemy.dialects.postgresql import JSONB  # slow to import, for other databases
+
         binary = {sql for sql, each in self.terms.columns.items() if isinstance(each.type, JSONB)}
         return binary.difference(self.terms.value_columns, self.terms.key_columns)
 
@@ -139,12 +140,16 @@ class PostgreSQLOps(LedgerOps):
         sends_all = self.keys.composite or len(columns) == 1
         return [column for column in columns if sends_all or column not in keys]
 
+    @functools.cached_property
+    def _values_of(self) -> Callable[[DriverRow], DriverRow]:
+        columns, sent = self.terms.value_columns, self._sent_columns
+        if len(sent) == len(columns):
+            return itemgetter(slice(_FIRST_VALUE, None))
+        return itemgetter(*(_FIRST_VALUE + sent.index(c) if c in sent else 0 for c in columns))
+
     def values_in(self, found: Sequence[DriverRow]) -> list[DriverRow] | None:
         """The `value_columns` of each candidate that a fused claim gave."""
-        columns, sent = self.terms.value_columns, self._sent_columns
-        places = [_FIRST_VALUE + sent.index(each) if each in sent else 0 for each in columns]
-        values = itemgetter(slice(_FIRST_VALUE, None)) if 0 not in places else itemgetter(*places)
-        return list(map(values, found)) if columns else None
+        return list(map(self._values_of, found)) if self.terms.value_columns else None
 
     def fused_claim(self, search: Callable[[list[str]], str], *, grouped: bool = False) -> str:
         """Gives each candidate with its group and its values, and then a row of totals.
