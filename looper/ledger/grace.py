@@ -28,29 +28,39 @@ class Grace:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._cut_offs, self._patient_until = 0, -math.inf
+        self._cut_offs, self._back_at = 0, -math.inf  # when it was last back from an outage
         self.owes_turns = self._insists = False
         self._turns = deque([-math.inf] * _TURNS, maxlen=_TURNS)  # when each was given
         self._tries = 0  # at the next one
 
     @property
     def patient_until(self) -> float:
-        """Holders may have shared an outage, so they get the whole grace from its end."""
-        if self._cut_offs != self._ledger.transactor.cut_offs:
-            self._cut_offs = self._ledger.transactor.cut_offs
-            self._patient_until = time.monotonic() + self._ledger.grace
-        return self._patient_until
+        """Holders may have shared an outage, so none is evicted for a grace from its end."""
+        return self._back_at + self._ledger.grace
+
+    def seconds(self) -> float:
+        """The grace for an entry that has just been found expired.
+
+        If an outage made it expire, its holder has used up none of its lease. This is granted only
+        once, so connections that keep dropping can't put a takeover off for ever.
+        """
+        return max(self._ledger.grace, self._back_at + self._ledger.spec.lease - time.monotonic())
 
     def is_patient(self) -> bool:
         return time.monotonic() < self.patient_until
 
     def claim_begins(self, *, thorough: bool) -> None:
         """Call it with the connection in hand, so that this process writes nothing meanwhile."""
+        if self._cut_offs != (cut_offs := self._ledger.transactor.cut_offs):
+            self._cut_offs, self._back_at = cut_offs, time.monotonic()
         self._insists = thorough  # its caller may make no other claim
         if self.owes_turns:
             if not self._tries:  # else the last try has shown that others get the lock
                 time.sleep(_TURN_SECONDS)
             self._tries += 1
+
+    def none_expired(self) -> None:
+        self.owes_turns = False
 
     def may_take_over(self, tx: Transaction) -> bool:
         """Whether the holders whose grace has run out count as dead."""

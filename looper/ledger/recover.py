@@ -7,6 +7,7 @@ from looper import log
 from looper.db.transaction import Transaction
 from looper.db.types import Key
 from looper.ledger.entries import Entry, note_edits, update_entries
+from looper.ledger.grace import Grace
 from looper.ledger.ledger import Ledger
 from looper.ledger.outcome import RELEASED
 from looper.ledger.schema import IN_GRACE, STRANDED
@@ -20,11 +21,12 @@ SUSPECT = 2
 DIED = "its process died, or was cut off from the database for longer than the lease"
 
 
-def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, patient: bool) -> bool:
-    """Flag entries that have expired, and free those whose grace has too, unless `patient`.
+def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], grace: Grace) -> bool:
+    """Flag entries that have expired, and free those whose grace has too.
 
     Returns whether it did either.
     """
+    may_take_over = grace.may_take_over(tx)
     sql, own = ledger.sql, ledger.held()
     entries = ledger.entries(tx, sql.ops.lock(tx, keys)).values()
     expired = [e for e in entries if e.token is not None and e.token not in own and e.expired]
@@ -33,10 +35,10 @@ def recover_expired(ledger: Ledger, tx: Transaction, keys: Sequence[Key], *, pat
     flag = f"flagged = {IN_GRACE}, held_until = {sql.clock} + :grace"
     unflagged = [entry.key for entry in expired if not entry.flagged]
     flagged = update_entries(
-        sql, tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": ledger.grace}
+        sql, tx, unflagged, flag, f"flagged = 0 AND {still}", {"grace": grace.seconds()}
     )
 
-    lapsed = [entry for entry in expired if entry.flagged and not patient]
+    lapsed = [entry for entry in expired if entry.flagged and may_take_over]
     evict(ledger, tx, lapsed, f"flagged = {IN_GRACE} AND {still}")
     return bool(flagged or lapsed)
 

@@ -43,13 +43,12 @@ class Retries:
         """Read the due entries, and deal with expired ones. Returns whether it changed any."""
         found, changed, grace = self._find(tx, sql, window), False, self.grace
         if expired := [key for key, position, *_ in found if position < 0]:
-            patient = not grace.may_take_over(tx)
-            if changed := recover_expired(self._ledger, tx, expired, patient=patient):
+            if changed := recover_expired(self._ledger, tx, expired, grace):
                 found = self._find(tx, sql, window)
             if grace.is_patient() or grace.owes_turns:
                 self.throttle.want(max(grace.patient_until, time.monotonic()))
         else:
-            grace.owes_turns = False
+            grace.none_expired()
         self._keep([row for row in found if row[1] >= 0])
         self._unread = True
         return changed

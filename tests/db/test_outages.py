@@ -9,7 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from looper import Counts, Outbox, Worker, current_claim, next_for_delivery
 from tests.internals import let_all_lapse
 from tests.relay import Relay
-from tests.support import deliver_all, effects, eventually
+from tests.support import LEDGER, deliver_all, effects, eventually
 
 servers = pytest.mark.only("postgresql", "mariadb")
 
@@ -84,6 +84,39 @@ def test_a_holder_gets_the_whole_grace_once_its_rival_is_back_from_an_outage(db,
     relay.restore()
     assert not next_for_delivery(relay.url, outbox)
     assert eventually(lambda: next_for_delivery(relay.url, outbox))[0].key == held[0].key
+
+
+@servers
+def test_a_lease_that_ran_out_in_an_outage_lasts_a_whole_lease_from_its_end(db, relay):
+    db.add()
+    outbox = Outbox("mailings", lease=600)
+    held = next_for_delivery(db.engine, outbox)
+    let_all_lapse()
+    assert not next_for_delivery(relay.url, outbox)
+    relay.drop()
+    db.expire()
+    assert not next_for_delivery(relay.url, outbox)
+    # It is in the ledger, so that it binds rivals which knew nothing of the outage.
+    [(flagged, until)] = db.execute(f"SELECT flagged, held_until FROM {LEDGER}")
+    assert flagged and until - time.time() == pytest.approx(600, abs=60)
+    db.expire()
+    assert next_for_delivery(db.engine, outbox)[0].key == held[0].key
+
+
+@servers
+def test_connections_that_keep_dropping_do_not_put_off_a_takeover_for_ever(db, relay):
+    def drop_and_claim_for_half_a_lease():
+        relay.drop()
+        end = time.monotonic() + outbox.lease / 2
+        while not (claims := next_for_delivery(relay.url, outbox)) and time.monotonic() < end:
+            time.sleep(0.02)
+        return claims
+
+    db.add()
+    outbox = Outbox("mailings", lease=1.5)
+    held = next_for_delivery(db.engine, outbox)
+    let_all_lapse()
+    assert eventually(drop_and_claim_for_half_a_lease)[0].key == held[0].key
 
 
 @servers
