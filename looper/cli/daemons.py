@@ -199,7 +199,7 @@ def _each(targets: Sequence[Settings], verb: Callable[[Settings], None]) -> None
     for settings in targets:
         try:
             verb(settings)
-        except LooperError as error:
+        except (LooperError, OSError) as error:
             complaint(error).show()
             failed = True
     sys.exit(int(failed))

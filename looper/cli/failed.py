@@ -75,6 +75,8 @@ def failed(
         for row in rows[:limit]:
             state = f"{_state(row)}, after {row.attempts} attempt(s)"
             say(f"{key_text(row.key)}: {state}\n{row.error}\n")
+    elif discarded and not rows:
+        say("No discarded rows.")
     else:
         _list(rows, limit)
     if counted:

@@ -313,6 +313,7 @@ def test_why_discard_and_the_groups_of_errors(db, table):
     assert "1 row(s) discarded" in table("discard", "5", "1", status=1)
     assert [each["key"] for each in table("failed", "--discarded", "--json")] == [1, 2, 5]
     assert table("retry", "--all", "--discarded") == "3 row(s) will be retried\n"
+    assert table("failed", "--discarded") == "No discarded rows.\n"
     assert [table(verb)[:7] for verb in ("resume", "pause", "pause")] == [
         "not pau",
         "paused ",

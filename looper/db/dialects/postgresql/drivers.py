@@ -52,12 +52,12 @@ class Psycopg:
     @contextlib.contextmanager
     def autocommit(self) -> Iterator[None]:
         driver = driver_of(self._connection)
-        driver.autocommit = True
+        before, driver.autocommit = driver.autocommit, True
         try:
             yield
         finally:
             if not self._connection.invalidated:
-                driver.autocommit = False
+                driver.autocommit = before
 
     def json_parser(self, code: object) -> Callable[[str], Value] | None:
         """The application may have given the driver a function of its own."""

@@ -69,11 +69,9 @@ def _due(task: NewTask) -> str:
 @contextlib.contextmanager
 def _autocommit(connection: Connection) -> Iterator[None]:
     """One round trip, where BEGIN and COMMIT would make three."""
-    driver = driver_of(connection)
-    before, driver.autocommit = driver.autocommit, True
-    try:
-        yield
-    except BaseException:
-        connection.invalidate()  # the application must never be handed it in this mode
-        raise
-    driver.autocommit = before
+    with driver_for(connection).autocommit():
+        try:
+            yield
+        except BaseException:
+            connection.invalidate()  # the application must never be handed it in this mode
+            raise
