@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import random
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -171,16 +172,22 @@ class _Room:
 
     def __init__(self, size: int) -> None:
         self._places: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # Held by one who waits, or whoever has just left would get back in first.
+        self._door = threading.Lock()
         for _ in range(size):
             self.release()
 
     def enter(self, overdue: Callable[[float], bool]) -> None:
         started = time.monotonic()
         while not overdue(time.monotonic() - started):
+            if not self._door.acquire(timeout=0.25):
+                continue
             try:
                 return self._places.get(timeout=0.25)
             except queue.Empty:
                 continue
+            finally:
+                self._door.release()
         raise Busy("all of Looper's connections to this database stayed in use")
 
     def release(self) -> None:

@@ -82,10 +82,11 @@ class Identity:
         self.witness = f"{key}, {self.seen}, {self.digest}"
         self.stored_witness = f"SELECT {table.dialect.join([key, self.digest])} FROM {table.name}"
 
-        changes = [self.moved, self.restamped]
         edited = f"({self.timeless} AND _entry.digest <> {self.digest})" if recycles else "1 = 0"
-        self.unchanged = f"NOT {_any([*changes, edited])}"
-        self.afresh = _any([f"NOT {self.own_stage}", *changes, *self._maybe_replaced(key)])
+        rewritten = f"_entry.seen <> {self.seen}" if moves else "1 = 0"  # even if to the same time
+        self.unchanged = f"NOT {_any([rewritten, self.restamped, edited])}"
+        changes = [self.moved, self.restamped, *self._maybe_replaced(key)]
+        self.afresh = _any([f"NOT {self.own_stage}", *changes])
 
     def _layout(self, content: list[UserColumn], bare: bool) -> int:
         if self._table.version is not None:

@@ -11,7 +11,7 @@ from looper.ledger.admission import Capacity
 from looper.ledger.draft import ClaimedBatch, Demand
 from looper.worker import sizing
 from looper.worker.pacing import Contention, Rate
-from looper.worker.prefetch import DEPTH, Prefetch
+from looper.worker.prefetch import Prefetch
 from looper.worker.runners.base import Runner
 from looper.worker.suspects import Isolation
 
@@ -108,7 +108,7 @@ class Dispatcher:
     def _claim(self, demand: Demand) -> Claimed | None:
         """The next batch, or None if its claim has been left to another thread."""
         self._holder.gave_back = False
-        if self._full_speed and demand.rows >= self._ahead.rows and len(self._prefetch) < DEPTH:
+        if self._full_speed and demand.rows >= self._ahead.rows and self._prefetch.has_room:
             capacity = demand.capacity._replace(busy=math.inf)  # it will have changed by then
             # Where handlers set the pace, rows that came sooner would only go stale.
             early = self._ahead.is_instant(len(self._runner.slots))

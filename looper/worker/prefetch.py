@@ -10,7 +10,7 @@ from looper.delivery.holder import Claimed, Holder
 from looper.ledger.draft import Demand
 from looper.threads import ThreadPool
 
-DEPTH = 2
+_DEPTH = 2
 _DISTANT_SECONDS, _EARLY_SECONDS = 0.001, 1
 # Held by a claim that has begun its transaction before its turn. Several of those could take all
 # the connections from the claims that they wait for.
@@ -26,13 +26,18 @@ class Prefetch:
 
     def __init__(self, holder: Holder, on_arrival: Callable[[], None]) -> None:
         self._holder, self._on_arrival = holder, on_arrival
-        self._threads = ThreadPool("looper-claim", DEPTH)
+        self._depth = min(_DEPTH, holder.ledger.transactor.dialect.connections)
+        self._threads = ThreadPool("looper-claim", self._depth)
         self._claims: dict[futures.Future[Claimed], int] = {}  # with the rows that each asked for
         self._chosen = threading.Event()  # the latest claim has chosen its rows
         self._chosen.set()
 
     def __len__(self) -> int:
         return len(self._claims)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._claims) < self._depth
 
     def start(self, demand: Demand, *, early: bool) -> None:
         """With `early`, it may begin its transaction before its turn, if that saves time."""

@@ -137,7 +137,7 @@ class LedgerOps:
         self.terms, self.keys = terms, terms.keys
         self.among = self.keys.among(terms.key_columns)
         self.among_entries = self.keys.among(self.keys.names)
-        self.rows_by_key = f"{terms.table} {self.by_key} WHERE {self.among}"
+        self.rows_by_key = self.keys.rows_of(f"{terms.table} {self.by_key}", terms.key_columns)
         self.select_keys = self.keys.select(terms.key_columns)
 
     def sparing_memory(self, tx: Transaction) -> contextlib.AbstractContextManager[None]:
@@ -194,16 +194,22 @@ class LedgerOps:
         query = f"SELECT {self.select_keys} FROM {self.rows_by_key} {self.lock_rows}"
         return self.keys.read(tx.rows(query, self.keys.bind(keys)))
 
-    def mark_query(self) -> str:
-        terms = self.terms
-        write = self.delete_rows() if terms.set_mark is None else self.update_rows(terms.set_mark)
-        return f"{write} AND {terms.markable}"
+    def mark_query(self, rows: str | None = None) -> str:
+        """`rows` is a condition that stands in for `among`, here and in the next two."""
+        mark = self.terms.set_mark
+        write = self.delete_rows(rows) if mark is None else self.update_rows(mark, rows)
+        return f"{write} AND {self.terms.markable}"
 
-    def update_rows(self, assignments: str) -> str:
-        return f"UPDATE {self.terms.table} {self.by_key} SET {assignments} WHERE {self.among}"
+    def update_rows(self, assignments: str, rows: str | None = None) -> str:
+        table = f"{self.terms.table} {self.by_key}"
+        return f"UPDATE {table} SET {assignments} WHERE {rows or self.among}"
 
-    def delete_rows(self) -> str:
-        return f"DELETE FROM {self.terms.table} WHERE {self.among}"
+    def delete_rows(self, rows: str | None = None) -> str:
+        return f"DELETE FROM {self.terms.table} WHERE {rows or self.among}"
+
+    def marked_rows(self, keys: Collection[Key]) -> str:
+        """`among`, for the mark of these very keys."""
+        return self.among
 
     def settle_unchanged(self, tx: Transaction, keys: Collection[Key], params: Params) -> bool:
         """Mark rows that are still held and unchanged. If any is not, the caller rolls back."""
@@ -211,7 +217,9 @@ class LedgerOps:
         unchanged = f"(SELECT {terms.unchanged} FROM {terms.ledger} _entry WHERE {terms.same})"
         delete = f"DELETE FROM {terms.ledger} WHERE {self.among_entries} AND {terms.held}"
         tx.write()
-        if tx.count(f"{self.mark_query()} AND {unchanged}", params) < len(keys):
+        if tx.count(f"{self.mark_query(self.marked_rows(keys))} AND {unchanged}", params) < len(
+            keys
+        ):
             return False
         return tx.count(delete, params) == len(keys)
 

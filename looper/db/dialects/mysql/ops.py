@@ -73,9 +73,10 @@ class MySQLOps(LedgerOps):
         union = " UNION ALL ".join(f"{query} {n})" for query in queries)
         return f"(SELECT v FROM ({union}) found ORDER BY v {direction} LIMIT 1 OFFSET {offset})"
 
-    def delete_rows(self) -> str:
+    def delete_rows(self, rows: str | None = None) -> str:
         # Only the form for several tables takes an index's name.
-        return f"DELETE {self.terms.table} FROM {self.rows_by_key}"
+        table = self.terms.table
+        return f"DELETE {table} FROM {table} {self.by_key} WHERE {rows or self.among}"
 
     def read_ahead(self, tx: Transaction, candidates: list[Candidate]) -> list[Candidate]:
         """Copy the small rows, each with a fingerprint, to save each claim a statement."""

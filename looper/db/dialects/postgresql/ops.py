@@ -200,12 +200,9 @@ class PostgreSQLOps(LedgerOps):
             rows, entries = _in_range(terms.key_columns[0]), _in_range("key_1")
         else:
             rows, entries, bounds = self.among, self.among_entries, self.keys.bind(keys)
-        write = f"UPDATE {terms.table} SET {terms.set_mark}"
-        if terms.set_mark is None:
-            write = f"DELETE FROM {terms.table}"
         # Rows and entries are compared by a sum of 64-bit hashes, which spares each a look-up.
         query = (
-            f"WITH marked AS ({write} WHERE {rows} AND {terms.markable} "
+            f"WITH marked AS ({self.mark_query(rows)} "
             f"RETURNING {_hash(terms.seen, terms.stamp)} AS hash), "
             "total AS MATERIALIZED (SELECT count(*), sum(hash) FROM marked), "
             f"deleted AS (DELETE FROM {terms.ledger} WHERE {entries} AND {terms.held} "

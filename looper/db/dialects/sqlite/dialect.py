@@ -36,8 +36,6 @@ _KINDS = {
 }
 # Short, because Looper retries by itself, and must stay able to stop meanwhile.
 _BUSY_MILLISECONDS = 20
-# With random keys a batch is spread over more pages than SQLite keeps by default.
-_CACHE_KILOBYTES = 16_000
 _LEGACY_CONTROL = getattr(sqlite3, "LEGACY_TRANSACTION_CONTROL", None)  # from Python 3.12
 
 
@@ -101,7 +99,6 @@ class SQLite(Dialect):
         self.require("SQLite", (3, 31))
         with_sqlite3(connection, _begin_nothing)
         execute(connection, f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
-        execute(connection, f"PRAGMA cache_size = -{_CACHE_KILOBYTES}")
         connection.info["looper_own"] = True
         self.adopt(connection)
         return True

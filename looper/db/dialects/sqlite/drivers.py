@@ -7,7 +7,7 @@ from typing import TypeVar
 from sqlalchemy import Connection
 
 from looper.db.internals import await_only
-from looper.db.types import DriverObject
+from looper.db.types import DriverObject, DriverRow
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def with_sqlite3(connection: Connection, function: Callable[[sqlite3.Connection]
     return result
 
 
-def execute(connection: Connection, sql: str) -> list[tuple[object, ...]]:
+def execute(connection: Connection, sql: str) -> list[DriverRow]:
     """Run a statement that no listener hears of."""
     return with_sqlite3(connection, lambda driver: driver.execute(sql).fetchall())
 

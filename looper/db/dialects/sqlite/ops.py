@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from looper.db.dialects.base.flow import FlowOps
 from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import OVERSIZE, LedgerOps
+from looper.db.dialects.sqlite.buffers import make_room
 from looper.db.dialects.sqlite.drivers import with_sqlite3
 from looper.db.transaction import Transaction
 from looper.db.types import Key, Params
@@ -15,12 +16,20 @@ from looper.db.types import Key, Params
 
 class SQLiteKeys(Keys):
     def among(self, columns: Sequence[str]) -> str:
-        paths = [f"$[{n}]" for n in range(len(columns))] if self.composite else ["$"]
-        values = ", ".join(map(_from_json, paths))
-        return f"({', '.join(columns)}) IN (SELECT {values} FROM json_each(:{self.name}))"
+        return f"({', '.join(columns)}) IN ({self._listed()})"
+
+    def rows_of(self, table: str, columns: Sequence[str]) -> str:
+        # IN would first build an index of the keys. CROSS JOIN has them looked up one by one.
+        pairs = (f"{column} = looper_key_{n}" for n, column in enumerate(columns))
+        return f"({self._listed()}) CROSS JOIN {table} WHERE {' AND '.join(pairs)}"
+
+    def _listed(self) -> str:
+        paths = [f"$[{n}]" for n in range(len(self.columns))] if self.composite else ["$"]
+        values = (f"{_from_json(path)} AS looper_key_{n}" for n, path in enumerate(paths))
+        return f"SELECT {', '.join(values)} FROM json_each(:{self.name})"
 
     def bind(self, keys: Collection[Key]) -> Params:
-        return {self.name: _encode(list(keys))}
+        return {self.name: _encode(list(dict.fromkeys(keys)))}
 
     def select(self, columns: Sequence[str]) -> str:
         # An expression has no declared type for `detect_types` to go by.
@@ -43,6 +52,19 @@ class SQLiteOps(LedgerOps):
             yield
         finally:
             limit_length(before)
+
+    def insert_entries(
+        self, tx: Transaction, keys: Collection[Key], params: Params, only: str = "1 = 1"
+    ) -> int:
+        make_room(tx.connection, len(keys))
+        return super().insert_entries(tx, keys, params, only)
+
+    def marked_rows(self, keys: Collection[Key]) -> str:
+        # A statement that calls a function first copies each page that it changes, and the rows
+        # may be on a page each. Only other keys than these need one to be read from JSON.
+        if {int, str}.issuperset(map(type, keys)):
+            return f"{self.terms.key_columns[0]} IN (SELECT +value FROM json_each(:keys))"
+        return self.among
 
 
 class SQLiteFlowOps(FlowOps):
