@@ -12,6 +12,7 @@ def let_all_lapse():
     """Record what has finished, and stop renewing the rest, as if this process had died."""
     for each in list(exits.active):
         each.sync()
+        each.recorder.failures.log_counts(now=True)  # or they would turn up in the next test's log
         each.leases.let_lapse()
 
 

@@ -101,6 +101,7 @@ class Sql:
                 value_columns=[] if bare else target.rows.plain_columns,
                 index_hint=target.index_hint,
                 key_index=table.key_index,
+                has_rowid=table.facts.has_rowid,
                 clock=clock,
                 pending=mark.pending,
                 wanted=f"CASE WHEN {self.pending} THEN 1 ELSE 0 END = 1 AND {self.where}",

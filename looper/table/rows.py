@@ -36,9 +36,7 @@ class Rows:
     def __init__(self, table: ReflectedTable) -> None:
         self._table, driver = table, table.dialect.engine.dialect
         self._mapper = mapper = table.spec.mapper
-        key_columns = [table.column(key) for key in table.key_columns]
-        self._among = table.keys.among(key_columns)
-        self._by_key = table.keys.rows_of(table.name, key_columns)
+        self._among = table.keys.among([table.column(key) for key in table.key_columns])
         self._reader = table.spec.reader(table.dialect.engine, self._among)
         self._key_columns = keys = [self._declared_key(key) for key in table.key_columns]
         types = [key.type.dialect_impl(driver) for key in keys]
@@ -203,7 +201,7 @@ class Rows:
         return surroundings.entered() if needed else contextlib.nullcontext()
 
     def _plain_query(self) -> str:
-        return f"SELECT {', '.join(self.plain_columns)} FROM {self._by_key}"
+        return f"SELECT {', '.join(self.plain_columns)} FROM {self._table.name} WHERE {self._among}"
 
     def _declared_key(self, key: UserColumn) -> UserColumn:
         declared = self._table.as_declared(key)

@@ -23,7 +23,7 @@ from looper.ledger.ledger import Ledger
 from looper.ledger.line import LineSearch
 from looper.worker import sizing
 from tests.benchmarks.harness import fill
-from tests.internals import finish_together
+from tests.internals import finish_together, ledger_of
 from tests.support import LEDGER, LazyMailing, Mailing, Time, eventually, mailings, utc
 
 
@@ -76,20 +76,86 @@ def test_rows_of_any_type_and_size_are_as_sqlalchemy_reads_them(empty, limit, re
     assert [repr(row._asdict()) for row in seen] == [repr(row._asdict()) for row in expected]
 
 
+def between_scan_and_claim(monkeypatch, action):
+    def act_then_enter(ops, tx, rows, params):
+        if params["token"] and actions:  # with none, it is only checking its rights
+            actions.pop()()
+        return enter(ops, tx, rows, params)
+
+    enter, actions = LedgerOps.enter, [action]
+    monkeypatch.setattr(LedgerOps, "enter", act_then_enter)
+
+
 @pytest.mark.only("sqlite", "mariadb")
 @pytest.mark.parametrize("body", ["edited", "", None])
 def test_a_row_edited_between_the_scan_and_the_claim_is_sent_as_edited(db, monkeypatch, body):
     db.add(body="" if body is None else "first")
-    insert_entries = LedgerOps.insert_entries
-
-    def edit_then_insert(ops, tx, keys, *more):
-        if keys:
-            db.edit(1, body=body)
-        return insert_entries(ops, tx, keys, *more)
-
-    monkeypatch.setattr(LedgerOps, "insert_entries", edit_then_insert)
+    between_scan_and_claim(monkeypatch, lambda: db.edit(1, body=body))
     with next_for_delivery(db.engine, "mailings")[0] as row:
         assert row.body == body
+
+
+NOTES = Outbox("notes", scheduled_at=None, delivered=Flag("sent"), where="type = 1 AND value = 1")
+
+
+def create_notes(db, keys, more="", ending=""):
+    """Its columns have the names of those of `json_each`."""
+    columns = "key TEXT PRIMARY KEY, id, type DEFAULT 1, value DEFAULT 1, sent INT DEFAULT 0"
+    db.execute(f"CREATE TABLE notes ({columns}{more}) {ending}")
+    db.execute("INSERT INTO notes (key, id) VALUES (:key, :key)", [{"key": key} for key in keys])
+
+
+def send_notes(db):
+    sent = []
+    while claims := next_for_delivery(db.engine, NOTES, limit=100):
+        for claim in claims:
+            with claim as row:
+                sent.append((claim.key, row.id, claim.attempt))
+    assert not db.execute("SELECT 1 FROM notes WHERE NOT sent")
+    return sent
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"ending": "WITHOUT ROWID"}, {"more": ", _rowid_ DEFAULT 1"}],
+    ids=["rowid", "none", "hidden"],
+)
+@pytest.mark.parametrize("blob", [False, True], ids=["text", "with a blob"])
+def test_each_key_gets_its_own_row_whatever_the_rowids(empty, options, blob):
+    keys = ["b", '"\\', "10", "é", "2", "", "a.b"]
+    create_notes(empty, [b"\0"] * blob + keys, **options)
+    assert send_notes(empty) == [(key, key, 1) for key in sorted(keys) + [b"\0"] * blob]
+
+
+@pytest.mark.only("sqlite")
+def test_a_rowid_that_is_reused_between_the_scan_and_the_claim_misleads_no_one(empty, monkeypatch):
+    def replace_the_last():
+        empty.execute("DELETE FROM notes WHERE key = 'b'")
+        empty.execute("INSERT INTO notes (key, id) VALUES ('c', 'c')")
+        assert empty.column("SELECT rowid FROM notes WHERE key = 'c'") == [2]
+
+    create_notes(empty, "ab")
+    between_scan_and_claim(monkeypatch, replace_the_last)
+    assert send_notes(empty) == [("a", "a", 1), ("c", "c", 1)]
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("chosen", [None, 0])
+def test_a_large_claim_spaces_out_checkpoints_unless_the_application_has_chosen(db, chosen):
+    def setting(engine):
+        with engine.connect() as connection:
+            return connection.scalar(sa.text("PRAGMA wal_autocheckpoint"))
+
+    db.add(1000)
+    engine = sa.create_engine(db.url)
+    if chosen is not None:
+        pragma = f"PRAGMA wal_autocheckpoint = {chosen}"
+        sa.event.listen(engine, "connect", lambda driver, _: driver.execute(pragma))
+    before, claims = setting(engine), next_for_delivery(engine, "mailings", limit=1000)
+    own = ledger_of(claims[0]).run(lambda tx: tx.scalar("PRAGMA wal_autocheckpoint"))
+    assert own > before if chosen is None else own == chosen
+    assert setting(engine) == before
 
 
 def test_each_delivery_sees_what_the_last_one_wrote(db):

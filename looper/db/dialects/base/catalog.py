@@ -20,6 +20,7 @@ class TableFacts:
         schema: The schema that the table is really in.
         rewritten: The columns that the database sets at each update.
         recycles_keys: The database gives the highest key to a new row once its row is deleted.
+        has_rowid: The database numbers its rows, whatever their key.
         hides_rows: A policy may hide rows from this connection.
         index_hint: Follows the table's name in a scan, if the table has the index for one.
     """
@@ -27,6 +28,7 @@ class TableFacts:
     schema: str | None
     rewritten: frozenset[str] = frozenset()
     recycles_keys: bool = False
+    has_rowid: bool = False
     hides_rows: bool = False
     index_hint: str = ""
 

@@ -25,10 +25,6 @@ class Keys(abc.ABC):
     def among(self, columns: Sequence[str]) -> str:
         """A condition that `columns`, typed like the key's, are in the set that `bind` gives."""
 
-    def rows_of(self, table: str, columns: Sequence[str]) -> str:
-        """What follows FROM, up to the end of a WHERE, to read the rows that have those keys."""
-        return f"{table} WHERE {self.among(columns)}"
-
     @abc.abstractmethod
     def bind(self, keys: Collection[Key]) -> Params:
         """The parameters for `among`."""

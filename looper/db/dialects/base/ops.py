@@ -34,6 +34,7 @@ class Terms:
     value_columns: Sequence[str]  # those that a claim may read along with its rows, or none
     index_hint: str  # as the catalog gave it
     key_index: str | None  # the one on the key, unless that is the primary key
+    has_rowid: bool  # as the catalog gave it
     clock: str
     # Of a row:
     pending: Sequence[str]  # it is pending if any of these holds
@@ -137,7 +138,7 @@ class LedgerOps:
         self.terms, self.keys = terms, terms.keys
         self.among = self.keys.among(terms.key_columns)
         self.among_entries = self.keys.among(self.keys.names)
-        self.rows_by_key = self.keys.rows_of(f"{terms.table} {self.by_key}", terms.key_columns)
+        self.rows_by_key = f"{terms.table} {self.by_key} WHERE {self.among}"
         self.select_keys = self.keys.select(terms.key_columns)
 
     def sparing_memory(self, tx: Transaction) -> contextlib.AbstractContextManager[None]:
@@ -179,14 +180,18 @@ class LedgerOps:
         self, tx: Transaction, keys: Collection[Key], params: Params, only: str = "1 = 1"
     ) -> int:
         """Give an entry to each of these rows that is due, is not locked, and has none."""
+        return self.enter(tx, f"{self.rows_by_key} AND {only}", params | self.keys.bind(keys))
+
+    def enter(self, tx: Transaction, rows: str, params: Params) -> int:
+        """The same, for the rows that a FROM and its WHERE give."""
         terms = self.terms
         values = self.new_entry(", ".join(terms.key_columns), terms.seen, terms.digest)
         insert = self.insert_new.format(
-            f"{values} FROM {self.rows_by_key} AND {terms.wanted} AND {only} "
+            f"{values} FROM {rows} AND {terms.wanted} "
             f"AND coalesce({terms.due}, :unreadable = 1) {self.lock_rows}"
         )
         tx.write()
-        return tx.count(insert, params | self.keys.bind(keys))
+        return tx.count(insert, params)
 
     def lock(self, tx: Transaction, keys: Collection[Key]) -> list[Key]:
         """Lock those of the rows that no one else has, and return their keys."""

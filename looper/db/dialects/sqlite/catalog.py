@@ -63,7 +63,9 @@ class SQLiteCatalog(Catalog):
         numbered = [isinstance(key.type, Integer) for key in table.primary_key] == [True]
         definition = self.definition(tx, table.schema, table.name)
         recycles = numbered and not re.search(r"\bAUTOINCREMENT\b", definition, re.I)
-        return TableFacts(table.schema, recycles_keys=recycles)
+        # As in WITHOUT ROWID, or a column that hides it.
+        has_rowid = not re.search("rowid|^CREATE VIRTUAL", definition, re.I)
+        return TableFacts(table.schema, recycles_keys=recycles, has_rowid=has_rowid)
 
     def _add_unique_constraints(self, tx: Transaction, table: Table) -> None:
         """Reflection reads them from the table's SQL, and misses `VARCHAR(9) UNIQUE`."""

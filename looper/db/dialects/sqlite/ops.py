@@ -1,35 +1,28 @@
 """On SQLite a set is a JSON array, and whoever has the write lock has every row."""
 
 import contextlib
+import functools
 import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 
 from looper.db.dialects.base.flow import FlowOps
 from looper.db.dialects.base.keys import Keys
-from looper.db.dialects.base.ops import OVERSIZE, LedgerOps
+from looper.db.dialects.base.ops import OVERSIZE, Candidate, LedgerOps, Page, Room, Scan
 from looper.db.dialects.sqlite.buffers import make_room
-from looper.db.dialects.sqlite.drivers import with_sqlite3
+from looper.db.dialects.sqlite.drivers import in_transaction, with_sqlite3
 from looper.db.transaction import Transaction
-from looper.db.types import Key, Params
+from looper.db.types import DriverRow, Key, Params
 
 
 class SQLiteKeys(Keys):
     def among(self, columns: Sequence[str]) -> str:
-        return f"({', '.join(columns)}) IN ({self._listed()})"
-
-    def rows_of(self, table: str, columns: Sequence[str]) -> str:
-        # IN would first build an index of the keys. CROSS JOIN has them looked up one by one.
-        pairs = (f"{column} = looper_key_{n}" for n, column in enumerate(columns))
-        return f"({self._listed()}) CROSS JOIN {table} WHERE {' AND '.join(pairs)}"
-
-    def _listed(self) -> str:
-        paths = [f"$[{n}]" for n in range(len(self.columns))] if self.composite else ["$"]
-        values = (f"{_from_json(path)} AS looper_key_{n}" for n, path in enumerate(paths))
-        return f"SELECT {', '.join(values)} FROM json_each(:{self.name})"
+        paths = [f"$[{n}]" for n in range(len(columns))] if self.composite else ["$"]
+        values = ", ".join(map(_from_json, paths))
+        return f"({', '.join(columns)}) IN (SELECT {values} FROM json_each(:{self.name}))"
 
     def bind(self, keys: Collection[Key]) -> Params:
-        return {self.name: _encode(list(dict.fromkeys(keys)))}
+        return {self.name: _encode(list(keys))}
 
     def select(self, columns: Sequence[str]) -> str:
         # An expression has no declared type for `detect_types` to go by.
@@ -53,6 +46,41 @@ class SQLiteOps(LedgerOps):
         finally:
             limit_length(before)
 
+    def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
+        """The rows are found again by their rowids, which spares each two searches of an index."""
+        if self.keys.composite or not self.terms.has_rowid:
+            return super().claim_page(tx, scan, params, room)
+        found = tx.rows(self.scan_query(scan, "_rowid_"), params | {"limit": room.rows})
+        keys, _, sizes, rowids = zip(*found, strict=True) if found else ((), (), (), ())
+        if not (keys and _are_plain(keys)) or sum(sizes) > min(room.bytes, OVERSIZE):
+            return self.claim_fitting(tx, [Candidate(*row[:-1]) for row in found], params, room)
+        params = params | {"rowids": _encode(dict(zip(keys, rowids, strict=True))), "unreadable": 0}
+        make_room(tx.connection, len(keys))
+        won = self.enter(tx, self._rows_by_rowid, params)
+        tail = [Candidate(*row[:-1]) for row in found[-2:]]
+        rows = self._values(tx, params) if won == len(keys) and self.terms.value_columns else None
+        return Page(list(keys), tail, sum(sizes), won, rows)
+
+    @functools.cached_property
+    def _rows_by_rowid(self) -> str:
+        terms = self.terms
+        listed = "SELECT rowid AS looper_n, key AS looper_key, value AS looper_rowid"
+        return (
+            f"({listed} FROM json_each(:rowids)) CROSS JOIN {terms.table} "
+            f"WHERE {terms.alias}._rowid_ = looper_rowid "
+            # The scan had no lock, so a rowid may have gone to another row since.
+            f"AND CAST({terms.key_columns[0]} AS TEXT) = looper_key"
+        )
+
+    def _values(self, tx: Transaction, params: Params) -> Sequence[DriverRow] | None:
+        values = ", ".join(self.terms.value_columns)
+        try:
+            return tx.rows(f"SELECT {values} FROM {self._rows_by_rowid} ORDER BY looper_n", params)
+        except Exception:
+            if not in_transaction(tx.connection):  # the error has undone the claim
+                raise
+            return None  # the load will find the row that is at fault
+
     def insert_entries(
         self, tx: Transaction, keys: Collection[Key], params: Params, only: str = "1 = 1"
     ) -> int:
@@ -61,8 +89,8 @@ class SQLiteOps(LedgerOps):
 
     def marked_rows(self, keys: Collection[Key]) -> str:
         # A statement that calls a function first copies each page that it changes, and the rows
-        # may be on a page each. Only other keys than these need one to be read from JSON.
-        if {int, str}.issuperset(map(type, keys)):
+        # may be on a page each. Only other keys need one, to be read from JSON.
+        if _are_plain(keys):
             return f"{self.terms.key_columns[0]} IN (SELECT +value FROM json_each(:keys))"
         return self.among
 
@@ -73,6 +101,10 @@ class SQLiteFlowOps(FlowOps):
     def lock_gates(self, tx: Transaction, query: str, params: Params) -> int:
         tx.write()
         return len(tx.rows(query, params))
+
+
+def _are_plain(keys: Collection[Key]) -> bool:
+    return {int, str}.issuperset(map(type, keys))
 
 
 def _to_json(value: object) -> object:
