@@ -51,7 +51,7 @@ class LineSearch(Search):
         with_retries = self.retries.throttle.next_run(floor) <= now
         with_spelling = self.spelling.check(tx, now, floor)
         with_clock = exact or not self._draining.begun
-        self._now = ledger.clock.now(tx, within=0 if with_clock else max(floor, 0.1))
+        self._now = ledger.clock.now(tx, within=0 if with_clock else max(floor, 1))
         params = ledger.window(tx, self._now) | draft.lease(ledger)
         if with_retries:
             draft.locked_others |= self.retries.scan(tx, draft.sql, params)

@@ -5,6 +5,7 @@ import contextvars
 import re
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
@@ -12,6 +13,7 @@ from sqlalchemy import Column, Integer, Text, TypeDecorator, create_engine, even
 from sqlalchemy.orm import DeclarativeBase, Session, sessionmaker, with_loader_criteria
 
 from looper import Counts, Outbox, Worker, current_claim, next_for_delivery
+from looper.db.pool import OwnPool, _shared_by
 from tests.relay import Relay
 from tests.support import Mailing, Time, effects, eventually
 from tests.table.support import (
@@ -368,3 +370,16 @@ def test_a_row_that_a_converter_of_the_driver_refuses_fails_alone(db, logs, monk
     (failure,) = Outbox("mailings").failed(db.engine)
     assert failure.key == 2 and "column 'total'" in failure.error
     assert "private" not in "".join([failure.error, *logs()])
+
+
+@pytest.mark.only("sqlite")
+def test_one_who_waits_for_the_connection_gets_it_before_its_user_does_again(db):
+    def hold_until_another_waits(tx):
+        others.submit(pool.run, lambda tx: order.append("waiter"))
+        eventually(_shared_by(db.engine).room._door.locked)
+
+    pool, order = OwnPool(db.engine, 30), []
+    with ThreadPoolExecutor(1) as others:
+        pool.run(hold_until_another_waits)
+        pool.run(lambda tx: order.append("user"))
+    assert order == ["waiter", "user"]
