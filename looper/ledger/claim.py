@@ -30,6 +30,7 @@ def claim_batch(
             return Salvage(search, transact, abandon).claim_after(error, demand)
     except DBAPIError:
         search.ledger.transactor.cut_offs += 1
+        search.retries.grace.claim_ends(failed=True)
         raise
 
 
@@ -65,6 +66,7 @@ def _transact(
         while committed is None:
             with contextlib.suppress(TurnsOwed):
                 committed = ledger.run(claim, demand.deadline)
+        search.retries.grace.claim_ends(failed=False)
         return committed
     finally:
         if committed is None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from looper.db.transaction import Transaction
 from looper.db.types import DriverRow, Key, Params, Value
 from looper.ledger.sql import Sql
+from looper.table.conditions import EVERY_ROW
 from looper.table.identity import BARE, Identity
 
 
@@ -66,7 +67,8 @@ def _read(
         identity.timeless,
         sql.afresh,
         sql.state,
-        sql.claimable,
+        # In the join, a name in the application's `where` could also be one of the ledger's.
+        sql.claimable if sql.where == EVERY_ROW else sql.of_row(sql.claimable),
         sql.due,
         f"{sql.position} IS NOT NULL AND NOT {sql.due}",
         sql.position,

@@ -23,27 +23,21 @@ class Grace:
     are first given *turns*: a claim leaves the lock alone for a moment, and then gets it.
 
     Attributes:
+        patient_until: Holders may have shared an outage, so none is evicted before then.
         owes_turns: A takeover is waiting for more of those.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._cut_offs, self._back_at = 0, -math.inf  # when it was last back from an outage
+        self._cut_offs, self._failed = 0, False  # as of the last claim
+        self._in_touch_at = time.monotonic()
+        self._back_at = self.patient_until = -math.inf
         self.owes_turns = self._insists = False
         self._turns = deque([-math.inf] * _TURNS, maxlen=_TURNS)  # when each was given
         self._tries = 0  # at the next one
 
-    @property
-    def patient_until(self) -> float:
-        """Holders may have shared an outage, so none is evicted for a grace from its end."""
-        return self._back_at + self._ledger.grace
-
     def seconds(self) -> float:
-        """The grace for an entry that has just been found expired.
-
-        If an outage made it expire, its holder has used up none of its lease. This is granted only
-        once, so connections that keep dropping can't put a takeover off for ever.
-        """
+        """The grace for an entry that has just been found expired, perhaps through an outage."""
         return max(self._ledger.grace, self._back_at + self._ledger.spec.lease - time.monotonic())
 
     def is_patient(self) -> bool:
@@ -51,13 +45,26 @@ class Grace:
 
     def claim_begins(self, *, thorough: bool) -> None:
         """Call it with the connection in hand, so that this process writes nothing meanwhile."""
-        if self._cut_offs != (cut_offs := self._ledger.transactor.cut_offs):
-            self._cut_offs, self._back_at = cut_offs, time.monotonic()
+        self._notice_outage()
         self._insists = thorough  # its caller may make no other claim
         if self.owes_turns:
             if not self._tries:  # else the last try has shown that others get the lock
                 time.sleep(_TURN_SECONDS)
             self._tries += 1
+
+    def claim_ends(self, *, failed: bool) -> None:
+        self._failed = failed
+        if not failed:
+            self._in_touch_at = time.monotonic()
+
+    def _notice_outage(self) -> None:
+        """A connection that was soon replaced is none, or frequent drops would stop takeovers."""
+        ledger, now = self._ledger, time.monotonic()
+        before, self._cut_offs = self._cut_offs, ledger.transactor.cut_offs
+        away = now - self._in_touch_at
+        if self._failed or (self._cut_offs != before and away > ledger.grace / 2):
+            wait = min(max(away, ledger.grace), ledger.spec.lease)
+            self._back_at, self.patient_until = now, max(self.patient_until, now + wait)
 
     def none_expired(self) -> None:
         self.owes_turns = False

@@ -126,7 +126,10 @@ class Sql:
         self.flow_ops = table.dialect.flow_ops(self.ops)
 
     def of_entry(self, value: str) -> str:
-        """A value from a row's entry, or NULL if it has none."""
+        """A value from a row's entry, or NULL if it has none.
+
+        In it, `where` has to go through `of_row`, or its names could mean the ledger's columns.
+        """
         return f"(SELECT {value} FROM {self.ledger} _entry WHERE {self.same})"
 
     def of_row(self, value: str) -> str:

@@ -99,7 +99,7 @@ def _discard(ledger: Ledger, tx: Transaction, keys: list[Key]) -> int:
 def _add_entries(ledger: Ledger, tx: Transaction, keys: list[Key]) -> int:
     """For rows that have none that applies, and are pending or have a flag at `failed`."""
     sql, identity = ledger.sql, ledger.sql.identity
-    unheld = sql.of_entry(f"_entry.token IS NULL AND NOT ({stands(sql)})")
+    unheld = sql.of_entry(f"_entry.token IS NULL AND NOT {sql.of_row(stands(sql))}")
     ours = f"{sql.state} IN ({State.PENDING}, {State.FAILED}) AND {sql.where}"
     query = f"SELECT {sql.ops.select_keys} FROM {sql.ops.rows_by_key} AND {ours}"
     keys = sql.keys.read(tx.rows(f"{query} AND coalesce({unheld}, 1 = 1)", sql.keys.bind(keys)))

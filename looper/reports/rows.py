@@ -67,7 +67,8 @@ class Standing(NamedTuple):
 def standings(ledger: Ledger, tx: Transaction, keys: Sequence[Key]) -> dict[Key, Standing]:
     """Rows that aren't there are left out."""
     sql, time = ledger.sql, ledger.target.mark.time
-    of_entry = [f"_entry.token IS NOT NULL OR {stands(sql)}", *(f"_entry.{n}" for n in _OF_ENTRY)]
+    applies = f"_entry.token IS NOT NULL OR {sql.of_row(stands(sql))}"
+    of_entry = [applies, *(f"_entry.{name}" for name in _OF_ENTRY)]
     values = [
         sql.state,
         f"coalesce({sql.where}, 1 = 0)",

@@ -86,6 +86,30 @@ def test_a_holder_gets_the_whole_grace_once_its_rival_is_back_from_an_outage(db,
     assert eventually(lambda: next_for_delivery(relay.url, outbox))[0].key == held[0].key
 
 
+def go_without(relay, outbox, seconds):
+    """An outage, which a claim notices."""
+    relay.refusing = True
+    relay.drop()
+    with pytest.raises(DBAPIError):
+        next_for_delivery(relay.url, outbox)
+    time.sleep(seconds)
+    relay.restore()
+
+
+@servers
+def test_a_grace_that_a_long_outage_used_up_is_made_good(db, relay):
+    db.add()
+    outbox = Outbox("mailings", lease=1.5)
+    held = next_for_delivery(db.engine, outbox)
+    let_all_lapse()
+    db.expire()
+    assert not next_for_delivery(relay.url, outbox)  # it flags the entry
+    go_without(relay, outbox, seconds=outbox.lease)
+    back_at = time.monotonic()
+    assert eventually(lambda: next_for_delivery(relay.url, outbox))[0].key == held[0].key
+    assert time.monotonic() - back_at >= outbox.lease
+
+
 @servers
 def test_a_lease_that_ran_out_in_an_outage_lasts_a_whole_lease_from_its_end(db, relay):
     db.add()
@@ -93,7 +117,7 @@ def test_a_lease_that_ran_out_in_an_outage_lasts_a_whole_lease_from_its_end(db, 
     held = next_for_delivery(db.engine, outbox)
     let_all_lapse()
     assert not next_for_delivery(relay.url, outbox)
-    relay.drop()
+    go_without(relay, outbox, seconds=0)
     db.expire()
     assert not next_for_delivery(relay.url, outbox)
     # It is in the ledger, so that it binds rivals which knew nothing of the outage.
@@ -105,18 +129,18 @@ def test_a_lease_that_ran_out_in_an_outage_lasts_a_whole_lease_from_its_end(db, 
 
 @servers
 def test_connections_that_keep_dropping_do_not_put_off_a_takeover_for_ever(db, relay):
-    def drop_and_claim_for_half_a_lease():
+    def drop_and_claim():
         relay.drop()
-        end = time.monotonic() + outbox.lease / 2
-        while not (claims := next_for_delivery(relay.url, outbox)) and time.monotonic() < end:
-            time.sleep(0.02)
-        return claims
+        return next_for_delivery(relay.url, outbox)
 
     db.add()
-    outbox = Outbox("mailings", lease=1.5)
+    outbox = Outbox("mailings", lease=600)
     held = next_for_delivery(db.engine, outbox)
     let_all_lapse()
-    assert eventually(drop_and_claim_for_half_a_lease)[0].key == held[0].key
+    for _ in range(2):  # its lease runs out, and then its grace
+        assert not drop_and_claim()
+        db.expire()
+    assert drop_and_claim()[0].key == held[0].key
 
 
 @servers

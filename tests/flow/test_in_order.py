@@ -203,6 +203,8 @@ def test_no_row_is_recorded_before_one_that_ran_earlier(empty):
             seen.append(row.id)
             held = empty.column(f"SELECT max(key_1) FROM {LEDGER}")[0] if row.id > 50 else 0
             if not locked and held > row.id + 1:
+                if empty.kind == "sqlite":  # where the lock would keep out the earlier marks too
+                    eventually(lambda: len(marked(empty, "events")) == row.id - 1)
                 application.execute(text(f"UPDATE events SET tenant = 1 WHERE id = {row.id}"))
                 locked.append(row.id)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 
@@ -48,7 +49,7 @@ class SQLiteOps(LedgerOps):
 
     def claim_page(self, tx: Transaction, scan: Scan, params: Params, room: Room) -> Page:
         """The rows are found again by their rowids, which spares each two searches of an index."""
-        if self.keys.composite or not self.terms.has_rowid:
+        if not self._goes_by_rowid:
             return super().claim_page(tx, scan, params, room)
         found = tx.rows(self.scan_query(scan, "_rowid_"), params | {"limit": room.rows})
         keys, _, sizes, rowids = zip(*found, strict=True) if found else ((), (), (), ())
@@ -60,6 +61,12 @@ class SQLiteOps(LedgerOps):
         tail = [Candidate(*row[:-1]) for row in found[-2:]]
         rows = self._values(tx, params) if won == len(keys) and self.terms.value_columns else None
         return Page(list(keys), tail, sum(sizes), won, rows)
+
+    @functools.cached_property
+    def _goes_by_rowid(self) -> bool:
+        # In a join, the application's own condition could not name it without its table.
+        named = re.search(r"\b(_?rowid_?|oid)\b", self.terms.wanted, re.I)
+        return self.terms.has_rowid and not (self.keys.composite or named)
 
     @functools.cached_property
     def _rows_by_rowid(self) -> str:
