@@ -189,6 +189,8 @@ def test_a_takeover_that_waits_for_a_busy_write_lock_holds_up_no_other_row(db, m
     let_all_lapse()
     db.execute(f"UPDATE {LEDGER} SET flagged = 1, held_until = :now", {"now": time.time()})
     holder, claimed = held._attempt.holder, []
+    # On a busy machine, a scan for expired entries would pass for costly, and some be left out.
+    monkeypatch.setattr(holder.search.retries.throttle, "_cheap", 60)
     begin_writing = SQLite.begin_writing
     monkeypatch.setattr(SQLite, "begin_writing", refuse_two_in_three)
     for _ in range(40):
