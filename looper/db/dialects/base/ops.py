@@ -221,10 +221,9 @@ class LedgerOps:
         terms, params = self.terms, params | self.keys.bind(keys)
         unchanged = f"(SELECT {terms.unchanged} FROM {terms.ledger} _entry WHERE {terms.same})"
         delete = f"DELETE FROM {terms.ledger} WHERE {self.among_entries} AND {terms.held}"
+        mark = f"{self.mark_query(self.marked_rows(keys))} AND {unchanged}"
         tx.write()
-        if tx.count(f"{self.mark_query(self.marked_rows(keys))} AND {unchanged}", params) < len(
-            keys
-        ):
+        if tx.count(mark, params) < len(keys):
             return False
         return tx.count(delete, params) == len(keys)
 

@@ -11,13 +11,10 @@ _USUAL_LOG_PAGES = 1000
 
 def make_room(connection: Connection, rows: int) -> None:
     """Enlarge the cache and the log of a connection of Looper's own, once it takes many rows."""
-    if (
-        rows < _MANY_ROWS
-        or "looper_own" not in connection.info
-        or "looper_roomy" in connection.info
-    ):
+    info = connection.info
+    if rows < _MANY_ROWS or "looper_own" not in info or "looper_roomy" in info:
         return
-    connection.info["looper_roomy"] = True
+    info["looper_roomy"] = True
     execute(connection, f"PRAGMA cache_size = -{_CACHE_BYTES // 1024}")
     # Or each commit would bring a checkpoint. An application that chose otherwise has its reasons.
     if execute(connection, "PRAGMA wal_autocheckpoint") == [(_USUAL_LOG_PAGES,)]:
