@@ -59,13 +59,20 @@ class Transaction:
         try:
             if self.listened_to:
                 return list(map(tuple, self.connection.exec_driver_sql(statement, values)))
-            cursor = cursor_of(self.connection)
-            cursor.execute(statement, values)
-            rows: Sequence[DriverRow] = cursor.fetchall()
+            cursor_of(self.connection).execute(statement, values)
+            return self._fetch()
         except (self.connection.dialect.loaded_dbapi.Error, asyncio.CancelledError) as error:
             raise_wrapped(self.connection, error)
         except (ValueError, OverflowError) as error:  # some drivers' way to fail on a stored value
             raise _undecodable(error) from None
+
+    def _fetch(self) -> Sequence[DriverRow]:
+        try:
+            rows: Sequence[DriverRow] = cursor_of(self.connection).fetchall()
+        except Exception:
+            # On SQLite, a query that is left half read keeps its lock, even past a rollback.
+            self.connection.info.pop("looper_cursor").close()
+            raise
         return rows
 
     def scalar(self, sql: str, params: Params | None = None) -> Value:

@@ -31,6 +31,7 @@ from sqlalchemy import (
     select,
 )
 from sqlalchemy.dialects import mysql
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from looper import Backoff, ConfigError, Flag, GiveUp, Outbox, Status, Worker, next_for_delivery
@@ -89,6 +90,30 @@ def test_every_kind_of_key(empty, form):
     # Again by name, all at one time, so that the worker's cursor goes by key alone.
     empty.execute(table.update().values(delivered_at=None, scheduled_at=utc(-5)))
     assert Worker(empty.engine, "things", deliver=id).drain().delivered == len(values)
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("numbered", [False, True])
+def test_a_text_key_may_hold_a_nul(empty, numbered):
+    texts = ["b\0x", "b", "b\0y", "\0", r"\u0000"]
+    columns = [Column("name", String(9), primary_key=True)]
+    columns += [Column("n", Integer, primary_key=True)] * numbered
+    rows = [{"name": name} | ({"n": 1} if numbered else {}) for name in texts]
+    table = make(empty, "things", *columns, rows=rows)
+    exercise(empty, table, [(name, 1) for name in texts] if numbered else texts)
+    empty.execute(table.update().values(delivered_at=None, scheduled_at=utc(-5)))
+    assert Worker(empty.engine, "things", deliver=id).drain().delivered == len(texts)
+
+
+@pytest.mark.only("sqlite")
+def test_a_key_that_is_not_utf8_is_named_and_locks_no_one_out(empty):
+    empty.execute("PRAGMA journal_mode = DELETE")
+    make(empty, "things", Column("name", String(9), primary_key=True), rows=[{"name": "a"}])
+    empty.execute("UPDATE things SET name = CAST(x'62ff' AS TEXT)")
+    with pytest.raises(OperationalError, match="Could not decode to UTF-8") as still_held:
+        next_for_delivery(empty.engine, "things")
+    empty.execute("UPDATE things SET name = 'b'")
+    assert still_held.tb and deliver_all(empty, Outbox("things")) == ["b"]
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,18 @@
-"""On SQLite a set is a JSON array, and whoever has the write lock has every row."""
+"""On SQLite, whoever has the write lock has every row."""
 
 import contextlib
 import functools
-import json
 import re
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 
 from looper.db.dialects.base.flow import FlowOps
-from looper.db.dialects.base.keys import Keys
 from looper.db.dialects.base.ops import OVERSIZE, Candidate, LedgerOps, Page, Room, Scan
 from looper.db.dialects.sqlite.buffers import make_room
 from looper.db.dialects.sqlite.drivers import in_transaction, with_sqlite3
+from looper.db.dialects.sqlite.keys import are_plain, encode
 from looper.db.transaction import Transaction
 from looper.db.types import DriverRow, Key, Params
-
-
-class SQLiteKeys(Keys):
-    def among(self, columns: Sequence[str]) -> str:
-        paths = [f"$[{n}]" for n in range(len(columns))] if self.composite else ["$"]
-        values = ", ".join(map(_from_json, paths))
-        return f"({', '.join(columns)}) IN (SELECT {values} FROM json_each(:{self.name}))"
-
-    def bind(self, keys: Collection[Key]) -> Params:
-        return {self.name: _encode(list(keys))}
-
-    def select(self, columns: Sequence[str]) -> str:
-        # An expression has no declared type for `detect_types` to go by.
-        return super().select([f"+{column}" for column in columns])
 
 
 class SQLiteOps(LedgerOps):
@@ -53,9 +38,9 @@ class SQLiteOps(LedgerOps):
             return super().claim_page(tx, scan, params, room)
         found = tx.rows(self.scan_query(scan, "_rowid_"), params | {"limit": room.rows})
         keys, _, sizes, rowids = zip(*found, strict=True) if found else ((), (), (), ())
-        if not (keys and _are_plain(keys)) or sum(sizes) > min(room.bytes, OVERSIZE):
+        if not (keys and are_plain(keys)) or sum(sizes) > min(room.bytes, OVERSIZE):
             return self.claim_fitting(tx, [Candidate(*row[:-1]) for row in found], params, room)
-        params = params | {"rowids": _encode(dict(zip(keys, rowids, strict=True))), "unreadable": 0}
+        params = params | {"rowids": encode(dict(zip(keys, rowids, strict=True))), "unreadable": 0}
         make_room(tx.connection, len(keys))
         won = self.enter(tx, self._rows_by_rowid, params)
         tail = [Candidate(*row[:-1]) for row in found[-2:]]
@@ -97,7 +82,7 @@ class SQLiteOps(LedgerOps):
     def marked_rows(self, keys: Collection[Key]) -> str:
         # A statement that calls a function first copies each page that it changes, and the rows
         # may be on a page each. Only other keys need one, to be read from JSON.
-        if _are_plain(keys):
+        if are_plain(keys):
             return f"{self.terms.key_columns[0]} IN (SELECT +value FROM json_each(:keys))"
         return self.among
 
@@ -108,23 +93,3 @@ class SQLiteFlowOps(FlowOps):
     def lock_gates(self, tx: Transaction, query: str, params: Params) -> int:
         tx.write()
         return len(tx.rows(query, params))
-
-
-def _are_plain(keys: Collection[Key]) -> bool:
-    return {int, str}.issuperset(map(type, keys))
-
-
-def _to_json(value: object) -> object:
-    # JSON has no bytes, and any column may hold them, whatever its declared type.
-    return {"hex": value.hex()} if isinstance(value, bytes | memoryview) else str(value)
-
-
-_encode = json.JSONEncoder(default=_to_json, ensure_ascii=False, check_circular=False).encode
-
-
-def _from_json(path: str) -> str:
-    kind, value = "type", "value"
-    if path != "$":
-        kind, value = f"json_type(value, '{path}')", f"json_extract(value, '{path}')"
-    blob = f"looper_unhex(json_extract(value, '{path}.hex'))"
-    return f"CASE {kind} WHEN 'object' THEN {blob} ELSE {value} END"
