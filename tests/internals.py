@@ -11,7 +11,10 @@ from looper.outbox import inspect
 def let_all_lapse():
     """Record what has finished, and stop renewing the rest, as if this process had died."""
     for each in list(exits.active):
-        each.sync()
+        if each.leases:
+            each.sync()
+        else:  # woken after every test, its threads would never end, and hundreds would pile up
+            each.recorder.work(wait=0)
         each.recorder.failures.log_counts(now=True)  # or they would turn up in the next test's log
         each.leases.let_lapse()
 
