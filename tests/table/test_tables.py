@@ -106,6 +106,30 @@ def test_a_text_key_may_hold_a_nul(empty, numbered):
 
 
 @pytest.mark.only("sqlite")
+@pytest.mark.parametrize(
+    ("key", "suffix", "options"),
+    [
+        ("INT PRIMARY KEY", "", {}),
+        ("INTEGER PRIMARY KEY", "WITHOUT ROWID", {}),
+        ("INTEGER NOT NULL UNIQUE", "", {"key": "id"}),
+    ],
+)
+def test_an_integer_key_may_hold_text(empty, key, suffix, options):
+    """As it does after a CSV file is imported with its heading."""
+    empty.execute(
+        f"CREATE TABLE things (id {key}, scheduled_at DATETIME, delivered_at DATETIME) {suffix}"
+    )
+    empty.execute("INSERT INTO things (id) VALUES (1), (1.5), (''), ('id')")
+    empty.execute("UPDATE things SET scheduled_at = '2020-01-01 00:00:00Z'")
+    outbox = Outbox("things", max_attempts=1, **options)
+    for claim in next_for_delivery(empty.engine, outbox, limit=10):
+        claim.fail("no")
+    assert {failure.key for failure in outbox.failed(empty.engine)} == {1, 1.5, "", "id"}
+    assert outbox.retry(empty.engine, all=True) == 4
+    assert Worker(empty.engine, outbox, deliver=id).drain().delivered == 4
+
+
+@pytest.mark.only("sqlite")
 def test_a_key_that_is_not_utf8_is_named_and_locks_no_one_out(empty):
     empty.execute("PRAGMA journal_mode = DELETE")
     make(empty, "things", Column("name", String(9), primary_key=True), rows=[{"name": "a"}])

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
-from sqlalchemy import Date, DateTime, Dialect, Integer, Table, UniqueConstraint
+from sqlalchemy import INTEGER, Date, DateTime, Dialect, Integer, Table, UniqueConstraint
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.types import UserDefinedType
 
 from looper.db import instants
@@ -24,6 +25,15 @@ class AsStored(UserDefinedType[Value]):
 
     def get_col_spec(self, **_: object) -> str:
         return self.name
+
+
+class LooseInteger(Integer):
+    """A ledger keyed by this takes text too. Spelt INTEGER, its key would be the rowid."""
+
+
+@compiles(LooseInteger)
+def _spell_int(*_: object, **__: object) -> str:
+    return "INT"
 
 
 class AnyTime(UserDefinedType[Value]):
@@ -58,6 +68,7 @@ class SQLiteCatalog(Catalog):
             elif type(column.type).__name__ == "NUMERIC":
                 # So is any type name that SQLite doesn't know, such as UUID, whatever it holds.
                 column.type = column.type if getattr(column.type, "precision", 0) else AsStored()
+        self._loosen_integers(tx, table)
         if not table.primary_key:
             self._add_unique_constraints(tx, table)
         numbered = [isinstance(key.type, Integer) for key in table.primary_key] == [True]
@@ -66,6 +77,14 @@ class SQLiteCatalog(Catalog):
         # As in WITHOUT ROWID, or a column that hides it.
         has_rowid = not re.search("rowid|^CREATE VIRTUAL", definition, re.I)
         return TableFacts(table.schema, recycles_keys=recycles, has_rowid=has_rowid)
+
+    def _loosen_integers(self, tx: Transaction, table: Table) -> None:
+        """Only the rowid is sure to hold integers, and it is the one key that needs no index."""
+        query = "SELECT 1 FROM pragma_index_list(:name, :schema) WHERE origin = 'pk'"
+        key_has_index = tx.rows(query, {"name": table.name, "schema": table.schema or "main"})
+        for column in table.c:
+            if isinstance(column.type, INTEGER) and (key_has_index or not column.primary_key):
+                column.type = LooseInteger()
 
     def _add_unique_constraints(self, tx: Transaction, table: Table) -> None:
         """Reflection reads them from the table's SQL, and misses `VARCHAR(9) UNIQUE`."""
