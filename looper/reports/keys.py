@@ -91,9 +91,11 @@ def _may_be_inexact(ledger: Ledger, text: str) -> bool:
     kinds = [c.type for c in (*table.key_columns, *table.declared.c) if c.name in names]
     if any(isinstance(k, Enum) or not isinstance(k, Integer | String | Uuid) for k in kinds):
         return True
-    # There, a column of text may hold bytes too.
-    is_loose = table.dialect.loosely_typed and any(isinstance(k, String) for k in kinds)
-    return is_loose and bool(_HEX_PART.search(text))
+    if not table.dialect.loosely_typed:
+        return False
+    # There, a column of text may hold bytes too, and one of integers an infinite real.
+    has_text = any(isinstance(k, String) for k in kinds)
+    return "inf" in text or (has_text and bool(_HEX_PART.search(text)))
 
 
 def _by_text(ledger: Ledger, keys: Iterable[Key]) -> dict[str, Value]:

@@ -127,7 +127,7 @@ class Rows:
         composite = self._table.keys.composite
         given = key if composite and isinstance(key, tuple | list) else [key]
         try:
-            parts = [_typed(c, part) for c, part in zip(self._key_columns, given, strict=True)]
+            parts = [self._typed(*pair) for pair in zip(self._key_columns, given, strict=True)]
             stored = [f(part) if f else part for f, part in zip(self._encoders, parts, strict=True)]
         except (ValueError, TypeError, AttributeError):
             names = ", ".join(column.name for column in self._key_columns)
@@ -136,6 +136,18 @@ class Rows:
             ) from None
         stored = [bytes(part) if isinstance(part, memoryview) else part for part in stored]
         return tuple(stored) if composite else stored[0]
+
+    def _typed(self, column: UserColumn, part: Value) -> Value:
+        with contextlib.suppress(NotImplementedError):
+            kind = column.type.python_type
+            if kind in (int, uuid.UUID) and not isinstance(part, kind):
+                try:
+                    return kind(str(part))
+                except ValueError:
+                    holds_others = kind is int and self._table.dialect.loosely_typed
+                    if not (holds_others and isinstance(part, str | float | bytes)):
+                        raise
+        return part
 
     def load(self, tx: Transaction, keys: Sequence[Key]) -> list[UserRow]:
         """Return the rows in the order of `keys`, with an `UnreadableRow` for each bad one."""
@@ -254,14 +266,6 @@ def _has_custom_type(column: UserColumn, driver: Dialect) -> bool:
         or type(kind).__module__.partition(".")[0] not in ("sqlalchemy", "looper")
         for kind in (column.type, column.type.dialect_impl(driver))
     )
-
-
-def _typed(column: UserColumn, part: Value) -> Value:
-    with contextlib.suppress(NotImplementedError):
-        kind = column.type.python_type
-        if kind in (int, uuid.UUID) and not isinstance(part, kind):
-            return kind(str(part))
-    return part
 
 
 def _convert(converters: Sequence[Converter], key: Key) -> Value:

@@ -185,3 +185,14 @@ def test_a_typed_key_is_sought_among_all_entries_only_if_its_text_may_be_inexact
     assert find("plain", "absent") == (["plain"], False)
     for title in titles[:2]:
         assert find(key_text(title)) == ([title], True)
+
+
+@pytest.mark.only("sqlite")
+def test_whatever_an_integer_key_holds_can_be_typed_as_it_is_listed(empty):
+    create(empty, "notes", "id INT PRIMARY KEY, delivered_at {time}")
+    empty.execute("INSERT INTO notes (id) VALUES (2.5), (9e999), ('id')")
+    box = Outbox("notes", scheduled_at=None, timezone="UTC")
+    fail_with(empty, *[GiveUp("no")] * 3, outbox=box)
+    listed = {key_text(failure.key): failure.key for failure in box.failed(empty.engine)}
+    found = inspect(box, empty.engine, lambda ledger, tx: keys_for(ledger, tx, [*listed, "absent"]))
+    assert found == listed and set(found) == {"2.5", "inf", "id"}

@@ -1,6 +1,7 @@
 """Tables as people have them."""
 
 import enum
+import math
 import threading
 import uuid
 from datetime import date
@@ -16,6 +17,7 @@ from sqlalchemy import (
     Column,
     Date,
     Enum,
+    Float,
     ForeignKey,
     Integer,
     LargeBinary,
@@ -114,19 +116,26 @@ def test_a_text_key_may_hold_a_nul(empty, numbered):
         ("INTEGER NOT NULL UNIQUE", "", {"key": "id"}),
     ],
 )
-def test_an_integer_key_may_hold_text(empty, key, suffix, options):
-    """As it does after a CSV file is imported with its heading."""
+def test_an_integer_key_may_hold_text_and_reals(empty, key, suffix, options):
+    """As it does after a CSV file is imported with its heading, or with ids in hex."""
     empty.execute(
         f"CREATE TABLE things (id {key}, scheduled_at DATETIME, delivered_at DATETIME) {suffix}"
     )
-    empty.execute("INSERT INTO things (id) VALUES (1), (1.5), (''), ('id')")
+    empty.execute("INSERT INTO things (id) VALUES (1), (1.5), ('12e4567'), (''), ('id')")
     empty.execute("UPDATE things SET scheduled_at = '2020-01-01 00:00:00Z'")
-    outbox = Outbox("things", max_attempts=1, **options)
-    for claim in next_for_delivery(empty.engine, outbox, limit=10):
-        claim.fail("no")
-    assert {failure.key for failure in outbox.failed(empty.engine)} == {1, 1.5, "", "id"}
-    assert outbox.retry(empty.engine, all=True) == 4
-    assert Worker(empty.engine, outbox, deliver=id).drain().delivered == 4
+    exercise(empty, "things", [1, 1.5, math.inf, "", "id"], **options)
+    empty.execute("UPDATE things SET delivered_at = NULL")
+    assert Worker(empty.engine, Outbox("things", **options), deliver=id).drain().delivered == 5
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("numbered", [False, True])
+def test_a_real_key_may_be_infinite(empty, numbered):
+    columns = [Column("x", Float, primary_key=True)]
+    columns += [Column("n", Integer, primary_key=True)] * numbered
+    rows = [{"x": x} | ({"n": 1} if numbered else {}) for x in [0.1 + 0.2, math.inf, -math.inf]]
+    make(empty, "things", *columns, rows=rows)
+    assert Worker(empty.engine, "things", deliver=id).drain().delivered == len(rows)
 
 
 @pytest.mark.only("sqlite")

@@ -1,6 +1,7 @@
 """Connections to SQLite, and its errors."""
 
 import contextlib
+import json
 import os
 import sqlite3
 import time
@@ -16,7 +17,7 @@ from looper.db import checksums
 from looper.db.dialects.base.dialect import Dialect, Watcher
 from looper.db.dialects.sqlite.catalog import SQLiteCatalog
 from looper.db.dialects.sqlite.drivers import execute, in_transaction, with_sqlite3
-from looper.db.dialects.sqlite.keys import SQLiteKeys, unwrap_text
+from looper.db.dialects.sqlite.keys import SQLiteKeys
 from looper.db.dialects.sqlite.ops import SQLiteFlowOps, SQLiteOps
 from looper.db.dialects.sqlite.tasks import SQLiteTasks
 from looper.db.dialects.sqlite.times import SQLiteTimes, in_numbered_zone
@@ -136,7 +137,7 @@ class SQLite(Dialect):
             define("looper_time", 2, in_numbered_zone, deterministic=True)
             define("looper_crc", 1, zlib.crc32, deterministic=True)
             define("looper_unhex", 1, bytes.fromhex, deterministic=True)
-            define("looper_text", 1, unwrap_text, deterministic=True)
+            define("looper_loads", 1, json.loads, deterministic=True)
             define("looper_overwritten", 2, checksums.overwritten, deterministic=True)
             connection.info["looper_functions"] = True
 

@@ -1,9 +1,11 @@
 """On SQLite a set of keys is a JSON array.
 
-Two kinds of value don't survive that, and any column may hold them, whatever its declared type.
-Bytes go as an object. Text with a NUL, where SQLite's JSON would end it, goes as an array of one.
+Some values don't survive that, and any column may hold them, whatever its declared type. Bytes go
+as an object. SQLite's JSON ends text at a NUL, and can't read Python's word for an infinite real.
+So text and reals may go as an array of one string, which is JSON for Python to read.
 """
 
+import itertools
 import json
 from collections.abc import Collection, Sequence
 
@@ -19,7 +21,10 @@ class SQLiteKeys(Keys):
 
     def bind(self, keys: Collection[Key]) -> Params:
         text = encode(list(keys))
-        return {self.name: encode(list(map(_wrap_text, keys))) if r"\u0000" in text else text}
+        parts = itertools.chain.from_iterable(keys) if self.composite else keys
+        if r"\u0000" in text or float in set(map(type, parts)):
+            text = encode(list(map(_wrap, keys)))
+        return {self.name: text}
 
     def select(self, columns: Sequence[str]) -> str:
         # An expression has no declared type for `detect_types` to go by.
@@ -39,15 +44,10 @@ def _to_json(value: object) -> object:
 encode = json.JSONEncoder(default=_to_json, ensure_ascii=False, check_circular=False).encode
 
 
-def _wrap_text(key: Key) -> object:
+def _wrap(key: Key) -> object:
     if isinstance(key, tuple):
-        return list(map(_wrap_text, key))
-    return [key] if isinstance(key, str) else key
-
-
-def unwrap_text(array: str) -> str:
-    """SQL calls this as `looper_text`."""
-    return str(json.loads(array)[0])
+        return list(map(_wrap, key))
+    return [encode(key)] if isinstance(key, str | float) else key
 
 
 def _from_json(path: str) -> str:
@@ -55,7 +55,5 @@ def _from_json(path: str) -> str:
     if path != "$":
         kind, value = f"json_type(value, '{path}')", f"json_extract(value, '{path}')"
     blob = f"looper_unhex(json_extract(value, '{path}.hex'))"
-    return (
-        f"CASE {kind} WHEN 'object' THEN {blob} WHEN 'array' THEN looper_text({value}) "
-        f"ELSE {value} END"
-    )
+    wrapped = f"looper_loads(json_extract(value, '{path}[0]'))"
+    return f"CASE {kind} WHEN 'object' THEN {blob} WHEN 'array' THEN {wrapped} ELSE {value} END"
