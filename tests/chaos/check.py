@@ -33,6 +33,7 @@ class Fault:
     end: float = math.inf
     pid: int | None = None  # if it reached only one of a supervisor's children
     key: int | None = None  # if it reached only one row
+    frozen_at: float | None = None  # if a handler took the GIL for good, before this death
 
     def reached(self, run):
         return (
@@ -81,7 +82,8 @@ def explain(first, second, body, edit, faults):
         if first.result is None:
             return "in hand when its process died"
         held_up = during(OUTAGES | {"silence", "lock", "slow trigger"}, first.end, death.start)
-        if held_up or (death.kind != "exit" and death.start - first.end < UNRECORDED_SECONDS):
+        time_to_record = (death.frozen_at or death.start) - first.end
+        if held_up or (death.kind != "exit" and time_to_record < UNRECORDED_SECONDS):
             return "finished, but not recorded when its process died"
     if first.end > second.start:
         return None

@@ -59,7 +59,10 @@ class Seat:
                 # It is logged a moment later, and a crash only once the siblings have been told.
                 at = datetime.fromisoformat(event["timestamp"]).timestamp()
                 lag = 0.3 if event["event"] == "process.died" else 0
-                yield Fault("crash", self.number, at - lag, at, pid=event["pid"])
+                death = Fault("crash", self.number, at - lag, at, pid=event["pid"])
+                if (frozen := self.chaos.folder / f"frozen-{death.pid}").exists():
+                    death.frozen_at = frozen.stat().st_mtime
+                yield death
 
     def close(self):
         while self.thread.is_alive():

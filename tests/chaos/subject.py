@@ -57,6 +57,7 @@ def misbehave(row):
             note("alive", row)
             time.sleep(0.02)
         if kind == "hog":
+            Path(provider_flag).with_name(f"frozen-{os.getpid()}").touch()
             ctypes.PyDLL(None).sleep(1000)
         if kind == "segfault":
             ctypes.string_at(0)

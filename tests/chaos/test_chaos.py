@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.chaos.check import Fault, Run, explain
 from tests.chaos.run import FAMILY_FAULTS, Chaos, faults_for
 
 
@@ -52,6 +53,21 @@ def test_no_promise_breaks_when_a_supervisors_children_misbehave(empty, tmp_path
     chaos, broken = with_only_a_family(empty, tmp_path, monkeypatch, FAMILY_FAULTS)
     assert broken == [] and len(chaos.delivered()) == len(chaos.bodies)
     assert any(each.startswith("process.killed") for each in chaos.family_events())
+
+
+@pytest.mark.parametrize(
+    ("finished", "repeated", "is_excused"),
+    [
+        pytest.param(9.99, 13, True, id="finished just before the freeze"),
+        pytest.param(7, 13, False, id="had time to be recorded"),
+        pytest.param(9.99, 11, False, id="ran again before the kill"),
+    ],
+)
+def test_the_checker_gives_a_frozen_child_no_time_to_record(finished, repeated, is_excused):
+    first = Run(key=1, process=1, pid=1, start=5, group="", end=finished, result="ok")
+    second = Run(key=1, process=2, pid=2, start=repeated, group="")
+    death = Fault("crash", process=1, start=12.05, end=12.05, pid=1, frozen_at=10)
+    assert bool(explain(first, second, "plain", None, [death])) is is_excused
 
 
 @pytest.mark.only("postgresql")
