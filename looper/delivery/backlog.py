@@ -69,7 +69,7 @@ class Backlog:
                 for key in outcomes.keys() & (result.busy | result.instead.keys()):
                     self._added.work[lease][key] = result.instead.get(key, outcomes[key])
 
-    def end_pass(self, set_size: int, write: Write) -> None:
+    def end_pass(self, set_size: Callable[[], int], write: Write) -> None:
         """Try again those that were waiting, if it is time to."""
         started = time.monotonic()
         if started >= self._retry_at:
@@ -84,7 +84,7 @@ class Backlog:
         self._waiting, self._added = self._added, _Unwritten()
         self._pause = min(self._pause * 1.5, _LONGEST_PAUSE) if self else _SHORTEST_PAUSE
 
-    def _retry(self, set_size: int, write: Write) -> None:
+    def _retry(self, set_size: Callable[[], int], write: Write) -> None:
         for part in sets_of(self._waiting.work, set_size):
             self.add_unwritten(part, write(part, None))
         for finished in self._waiting.with_writes:

@@ -69,7 +69,6 @@ class Recorder:
             if key in lease.keys and key not in lease.results
         }
 
-    @property
     def set_size(self) -> int:
         """How many rows to write at once. It grows back, as what slowed the marks may pass."""
         doublings = int(min((time.monotonic() - self._largest_at) / _DOUBLING_SECONDS, 15))

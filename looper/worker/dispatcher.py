@@ -90,7 +90,7 @@ class Dispatcher:
             queued=queued,
             unrecorded=max(leases.count() - queued - others - self._prefetch.arrived(), 0),
             put_off=self._holder.recorder.put_off,
-            set_size=self._holder.recorder.set_size,
+            set_size=self._holder.recorder.set_size(),
             coming=self._prefetch.coming(),
         )
 

@@ -176,6 +176,31 @@ def test_marks_that_take_too_long_together_land_in_smaller_sets(db, logs):
     assert logs("row.") + logs("rows.unrecorded") == []
 
 
+@pytest.mark.only("postgresql")
+def test_sets_grow_back_while_a_backlog_of_marks_is_written(db, monkeypatch):
+    monkeypatch.setattr("looper.delivery.recorder._DOUBLING_SECONDS", 0.5)
+    db.execute("CREATE TABLE sets (size bigint)")
+    # It refuses the first two rows as a set, and takes as long as a distant database would.
+    db.execute(
+        "CREATE FUNCTION tally() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "IF (SELECT count(*) FROM marked WHERE id <= 2) = 2 THEN RAISE 'too many'; END IF; "
+        "INSERT INTO sets SELECT count(*) FROM marked HAVING count(*) > 0; "
+        "PERFORM pg_sleep(0.02); RETURN NULL; END $$"
+    )
+    db.execute(
+        "CREATE TRIGGER tally AFTER UPDATE ON mailings REFERENCING NEW TABLE AS marked "
+        "EXECUTE FUNCTION tally()"
+    )
+    db.add(2)
+    with Worker(db.url, "mailings", deliver_batch=id, batch_size=600, sleep=0.01).background():
+        eventually(lambda: not db.pending())
+        assert db.column("SELECT size FROM sets") == [1, 1]
+        db.add(600)
+        eventually(lambda: not db.pending(), timeout=40)
+    # At most 25 sets of each size: 1, 2, 4, 8 and 16.
+    assert len(db.column("SELECT size FROM sets")) < 130
+
+
 @pytest.mark.only("mariadb")
 @pytest.mark.parametrize("count", [5, 300])
 def test_every_outcome_lands_with_safe_updates_on(db, count):
